@@ -1,0 +1,23 @@
+"""Failures that are reported as a message, each with its own exit status."""
+
+
+class DistmetaError(Exception):
+    """A run cannot go on, for a reason that the message explains in full."""
+
+    exit_status = 1
+
+    def __init__(self, message: str):
+        super().__init__(message)
+        self.message = message  # Gin appends its own context to `str(error)`.
+
+
+class InputError(DistmetaError, ValueError):
+    """A setting, the data or the run directory is wrong."""
+
+    exit_status = 2
+
+
+class Preempted(DistmetaError):
+    """A signal stopped the run, and its state is saved."""
+
+    exit_status = 42

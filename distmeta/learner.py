@@ -1,0 +1,82 @@
+"""The learner protocol: all that the loop knows about a method.
+
+Every function is pure and sees one task. The loop adds batching, devices and checkpoints.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+
+PyTree = Any
+Metrics = dict[str, jax.Array]
+
+
+class Meta(NamedTuple):
+    """What all tasks share."""
+
+    params: PyTree  # The meta-parameters.
+    shared: PyTree = ()  # State that has no gradient; see `Objective.update_shared`.
+
+
+class Outcome(NamedTuple):
+    """What a task yields beside its gradient."""
+
+    metrics: Metrics  # Scalars. The loop logs their means.
+    carry: PyTree = ()  # Handed to the same task slot at the objective's next step.
+    statistics: PyTree = ()  # Averaged over tasks for `Objective.update_shared`.
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    """One kind of outer step, with its own task stream, carry and optimizer state.
+
+    Attributes:
+      contribute: `(meta, carry, task, key) -> (gradient, Outcome)`.
+      returns_loss: `contribute` returns a scalar in place of the gradient. The loop then
+        differentiates a whole chunk of tasks at once, and no task needs a gradient of its own.
+      init_carry: `(meta, task, key) -> carry`.
+      update_shared: `(meta.shared, mean statistics) -> meta.shared`.
+      trains: `meta.params ->` a tree of booleans that marks the arrays to update.
+    """
+
+    contribute: Callable[[Meta, PyTree, PyTree, jax.Array], tuple[PyTree, Outcome]]
+    returns_loss: bool = False
+    init_carry: Callable[[Meta, PyTree, jax.Array], PyTree] = lambda meta, task, key: ()
+    update_shared: Callable[[PyTree, PyTree], PyTree] = lambda shared, statistics: shared
+    trains: Callable[[PyTree], PyTree] = lambda params: jax.tree.map(lambda _: True, params)
+
+
+def accuracy_or_loss(means: Mapping[str, float]) -> float:
+    return means["accuracy"] if "accuracy" in means else -means["loss"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Learner:
+    """A method.
+
+    Attributes:
+      init: `(key, task) -> Meta`. The task is a concrete example from the first objective.
+      objectives: Keyed by the split that each draws its tasks from; most have only "train".
+      evaluate: `(meta, task, key) -> metrics` on a held-out task. A metric is a scalar, or a
+        vector with an entry for each inner step from step 0, the last being the score.
+      choose: `(key, step) ->` the position in `objectives` of the one to take at that step.
+      score: Ranks checkpoints by their mean validation metrics. Higher is better.
+      after_validation: `(meta, step, mean metrics) -> (meta, stop)`, for curricula.
+      adapt: `(meta, support_x, support_y) -> adapted`, for learners that label new inputs.
+      predict: `(adapted, x) -> outputs`.
+      protocol: How held-out tasks are scored, as results name it.
+      settings: Plain values that must not change when a run is resumed.
+    """
+
+    init: Callable[[jax.Array, PyTree], Meta]
+    objectives: Mapping[str, Objective]
+    evaluate: Callable[[Meta, PyTree, jax.Array], Metrics]
+    choose: Callable[[jax.Array, jax.Array], jax.Array | int] = lambda key, step: 0
+    score: Callable[[Mapping[str, float]], float] = accuracy_or_loss
+    after_validation: Callable[[Meta, int, Mapping[str, float]], tuple[Meta, bool]] | None = None
+    adapt: Callable[[Meta, Any, Any], PyTree] | None = None
+    predict: Callable[[PyTree, Any], jax.Array] | None = None
+    protocol: str = "inductive"
+    settings: Mapping[str, object] = dataclasses.field(default_factory=dict)
