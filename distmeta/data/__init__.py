@@ -1,0 +1,1 @@
+"""Sources of tasks, and the pipeline that batches them. NumPy only."""

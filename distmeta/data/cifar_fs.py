@@ -1,0 +1,47 @@
+"""CIFAR-FS: the images of CIFAR-100 (Krizhevsky 2009), split as in Bertinetto et al. (2019)."""
+
+from distmeta.checks import Count, Seed, checked
+from distmeta.data.classes import class_episodes
+from distmeta.data.downloads import Remote
+from distmeta.data.image_cache import Decoding
+from distmeta.data.source import Source
+from distmeta.data.standard_sets import DataPath, StandardSet
+
+CIFAR_FS = StandardSet(
+    name="cifar_fs",
+    files={
+        # The authors' archive of images and class lists, as learn2learn keeps it.
+        "cifar100.zip": Remote(
+            "https://zenodo.org/records/7978538/files/cifar100.zip",
+            "md5:fdb4405027b809aa4c059047f21ca3d1",
+        )
+    },
+    archive_pattern="cifar",
+    image_pattern=r"(?:^|/)data/([^/]+)/[^/]+\.png$",
+    class_depth=1,
+    split_name="bertinetto",
+    shares=(64, 16, 20),
+)
+
+
+@checked
+def cifar_fs(
+    path: DataPath = None,
+    ways: Count = 5,
+    shots: Count = 1,
+    queries: Count = 5,
+    image_size: Count = 32,
+    seed: Seed = 0,
+) -> Source:
+    """Small colour photographs. Downloads them unless `path` says where they are."""
+    examples, split = CIFAR_FS.read(path, Decoding(image_size, colour=True), seed)
+    return class_episodes(
+        "cifar_fs",
+        examples,
+        split,
+        ways=ways,
+        shots=shots,
+        queries=queries,
+        rotate=False,
+        seed=seed,
+    )

@@ -1,0 +1,58 @@
+"""Omniglot (Lake, Salakhutdinov and Tenenbaum 2015), split as in Vinyals et al. (2016)."""
+
+from distmeta.checks import Count, Seed, checked
+from distmeta.data.classes import class_episodes
+from distmeta.data.downloads import Remote
+from distmeta.data.image_cache import Decoding
+from distmeta.data.source import Source
+from distmeta.data.standard_sets import DataPath, StandardSet
+
+_IMAGES = "https://github.com/brendenlake/omniglot/raw/master/python"
+_LISTS = (
+    "https://raw.githubusercontent.com/jakesnell/prototypical-networks/"
+    "c9bb4d258267c11cb6e23f0a19242d24ca98ad8a/data/omniglot"
+)
+_DIGESTS = {
+    "images_background.zip": "ad41ab679c8b5d90b271ef46be6987cc81211774a695c29dcc5367b2b26ee640",
+    "images_evaluation.zip": "1f61a8f3366785b057fc117d9228e78a16e3d976c8953b2a10fcc74cf0609cee",
+    "splits/vinyals/train.txt": "984522c194c30fb678ce53304a160a42faf5403ad4f9a67010f32dd3a35738e0",
+    "splits/vinyals/val.txt": "11f99e54faee3e26f53d3231c1cceac5bf7b8730e9be31cb6dab256551dc0c1a",
+    "splits/vinyals/test.txt": "845264cc5c156180828ccf17915668b17ee21424d0170df6e7d81676aa5d1204",
+}
+
+OMNIGLOT = StandardSet(
+    name="omniglot",
+    files={
+        path: Remote(f"{_IMAGES if path.endswith('.zip') else _LISTS}/{path}", f"sha256:{digest}")
+        for path, digest in _DIGESTS.items()
+    },
+    archive_pattern=r"^images_(background|evaluation)|omniglot",
+    image_pattern=r"([^/]+/character\d+)/[^/]+\.png$",
+    class_depth=2,
+    split_name="vinyals",
+    shares=(1028, 172, 423),
+)
+
+
+@checked
+def omniglot(
+    path: DataPath = None,
+    ways: Count = 5,
+    shots: Count = 1,
+    queries: Count = 1,
+    image_size: Count = 28,
+    rotate: bool = True,
+    seed: Seed = 0,
+) -> Source:
+    """Handwritten characters, white on black. Downloads them unless `path` says where they are."""
+    examples, split = OMNIGLOT.read(path, Decoding(image_size, colour=False, invert=True), seed)
+    return class_episodes(
+        "omniglot",
+        examples,
+        split,
+        ways=ways,
+        shots=shots,
+        queries=queries,
+        rotate=rotate,
+        seed=seed,
+    )

@@ -1,0 +1,25 @@
+"""The sine-wave regression tasks of Finn, Abbeel and Levine (2017)."""
+
+import numpy as np
+
+from distmeta.checks import Count, Seed, checked
+from distmeta.data.addresses import Addresses
+from distmeta.data.source import Episode, Source
+
+
+@checked
+def sinusoid(shots: Count = 10, queries: Count = 10, seed: Seed = 0) -> Source:
+    """y = A sin(x - p), with A in [0.1, 5], p in [0, pi] and x in [-5, 5]."""
+
+    def sample(addresses: Addresses) -> Episode:
+        def uniform(name: str, count: int, low: float, high: float) -> np.ndarray:
+            return low + (high - low) * addresses.uniform(name, count, 1).astype(np.float32)
+
+        amplitude, phase = uniform("amplitude", 1, 0.1, 5), uniform("phase", 1, 0, np.pi)
+        support, query = uniform("support", shots, -5, 5), uniform("query", queries, -5, 5)
+        return Episode(
+            support, amplitude * np.sin(support - phase), query, amplitude * np.sin(query - phase)
+        )
+
+    settings = {"shots": shots, "queries": queries}
+    return Source(name="sinusoid", sample=sample, seed=seed, settings=settings)

@@ -1,0 +1,68 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from distmeta import InputError, from_arrays
+from distmeta.data.pipeline import grid
+
+# Classes of unequal sizes, shuffled. An input is its own class and row.
+LABELS = np.random.default_rng(0).permutation(np.arange(25).repeat(6 + np.arange(25) % 4))
+INPUTS = np.stack([LABELS, np.arange(len(LABELS))], 1)
+
+
+def draw(source, split="train", tasks=200):
+    return source.sample(grid(0, split, np.zeros(1, int), np.arange(tasks)))
+
+
+@settings(max_examples=20)
+@given(st.integers(1, 5), st.integers(1, 3), st.integers(1, 3), st.integers(0, 99))
+def test_episodes_are_well_formed_and_splits_share_no_class(ways, shots, queries, seed):
+    source = from_arrays(INPUTS, LABELS, ways, shots, queries, seed=seed)
+    seen = []
+    for split in ("train", "val", "test"):
+        tasks = draw(source, split)
+        x, y = np.concatenate(tasks[::2], 1), np.concatenate(tasks[1::2], 1)
+        for (classes, rows), labels in zip(x.swapaxes(1, 2), y, strict=True):
+            assert len(set(rows)) == ways * (shots + queries)
+            assert len(set(zip(classes, labels, strict=True))) == len(set(classes)) == ways
+        assert (np.bincount(tasks.support_y[0]) == shots).all()
+        seen += np.unique(x[..., 0]).tolist()
+    assert sorted(seen) == list(range(25))
+
+
+def test_a_label_says_nothing_about_its_class():
+    classes = draw(from_arrays(INPUTS, LABELS), tasks=4000).support_x[..., 0]
+    assert np.abs(np.bincount(classes.argmin(1)) / 4000 - 0.2).max() < 0.03
+
+
+def test_a_class_has_one_rotation_within_an_episode():
+    corner = np.broadcast_to(np.array([[1, 0], [0, 0]])[..., None], (len(LABELS), 2, 2, 1))
+    tasks = draw(from_arrays(corner, LABELS, shots=2, queries=3, rotate=True))
+    support, query = (x.reshape(200, 5, -1, 4).argmax(-1) for x in tasks[::2])
+    turns = np.concatenate([support, query], 2)
+    assert (turns == turns[..., :1]).all()
+    assert np.abs(np.bincount(turns.ravel()) / turns.size - 0.25).max() < 0.05
+
+
+def test_the_digest_follows_the_data_and_the_split():
+    first, same = from_arrays(INPUTS, LABELS), from_arrays(INPUTS.copy(), LABELS, ways=2)
+    others = from_arrays(INPUTS + 1, LABELS), from_arrays(INPUTS, LABELS, seed=1)
+    assert first.digest == same.digest
+    assert first.digest not in [source.digest for source in others]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"ways": 6}, "WAYS is 6, but the val split .* only 5 classes"),
+        ({"shots": 2}, r"SHOTS \+ QUERIES is 2 \+ 5.*Lower their sum to 6"),
+        ({"ways": 2.0}, "ways must be a whole number"),
+        ({"labels": LABELS[1:]}, "one label for each input"),
+        ({"inputs": np.where(INPUTS[:, 1:] == 7, np.nan, 0)}, "Input 7 holds NaN"),
+        ({"rotate": True}, "square images"),
+    ],
+)
+def test_impossible_requests_name_their_cause(change, message):
+    with pytest.raises(InputError, match=message):
+        from_arrays(**{"inputs": INPUTS, "labels": LABELS} | change)

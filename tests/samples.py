@@ -1,0 +1,68 @@
+"""Small made-up data sets in the layouts of the real ones, and readers for a run's files."""
+
+import io
+import json
+import zipfile
+
+import numpy as np
+from PIL import Image
+
+CHARACTERS = [f"Alphabet{a}/character{c:02}" for a in range(3) for c in range(1, 7)]
+CIFAR_CLASSES = [f"thing{i}" for i in range(18)]
+PARTS = {"train": slice(0, 8), "val": slice(8, 13), "test": slice(13, 18)}
+
+
+def png(pixels):
+    buffer = io.BytesIO()
+    Image.fromarray(pixels).save(buffer, "png")
+    return buffer.getvalue()
+
+
+def write_omniglot(folder):
+    """18 characters of 6 one-bit drawings, black on white, in two archives with class lists."""
+    rng = np.random.default_rng(0)
+    for name, characters in (("background", CHARACTERS[:12]), ("evaluation", CHARACTERS[12:])):
+        with zipfile.ZipFile(folder / f"images_{name}.zip", "w") as archive:
+            for character in characters:
+                shape = rng.random((7, 7)) < 0.8
+                for drawing in range(6):
+                    pixels = (shape ^ (rng.random((7, 7)) < 0.02)).repeat(15, 0).repeat(15, 1)
+                    archive.writestr(f"images_{name}/{character}/{drawing}.png", png(pixels))
+    (folder / "splits/vinyals").mkdir(parents=True)
+    for split, part in PARTS.items():
+        lines = [f"{c}/rot{angle:03}\n" for c in CHARACTERS[part] for angle in (0, 90, 180, 270)]
+        (folder / f"splits/vinyals/{split}.txt").write_text("".join(lines))
+    return folder
+
+
+def write_cifar(folder):
+    """18 classes of 6 flat images, whose red is the class and whose green is the image."""
+    with zipfile.ZipFile(folder / "cifar100.zip", "w") as archive:
+        for label, number in np.ndindex(18, 6):
+            pixels = np.full((32, 32, 3), (label, number, 200), np.uint8)
+            archive.writestr(f"cifar100/data/{CIFAR_CLASSES[label]}/{number}.png", png(pixels))
+        for split, part in PARTS.items():
+            lines = "\n".join(CIFAR_CLASSES[part])
+            archive.writestr(f"cifar100/splits/bertinetto/{split}.txt", lines)
+    return folder
+
+
+def overrides(**macros):
+    return [f"--gin_param={name}={value!r}" for name, value in macros.items()]
+
+
+def result_of(workdir):
+    return json.loads((workdir / "result.json").read_text())
+
+
+def logged(workdir, split="train"):
+    lines = map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines())
+    return [line for line in lines if line["split"] == split]
+
+
+def saved_steps(workdir):
+    return sorted(int(p.name) for p in (workdir / "checkpoints").iterdir() if p.name.isdigit())
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
