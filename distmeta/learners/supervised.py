@@ -1,0 +1,33 @@
+"""Losses and scores for labelled examples: whole-number targets are classes, others are values."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from distmeta.errors import InputError
+from distmeta.learner import Metrics
+
+
+def scores(outputs: jax.Array, y: jax.Array) -> Metrics:
+    """The mean `loss`, with `accuracy` or `mse`."""
+    if jnp.issubdtype(y.dtype, jnp.integer):
+        loss = optax.softmax_cross_entropy(outputs, jax.nn.one_hot(y, outputs.shape[-1])).mean()
+        return {"loss": loss, "accuracy": jnp.mean(outputs.argmax(-1) == y)}
+    mse = jnp.mean(jnp.square(outputs.reshape(y.shape) - y))
+    return {"loss": mse, "mse": mse}
+
+
+def check_outputs(shape: tuple[int, ...], y: np.ndarray) -> None:
+    """Refuses a model whose outputs, of this shape, do not fit the targets."""
+    if np.issubdtype(y.dtype, np.integer):
+        wanted = (*y.shape, int(y.max()) + 1)
+        fits, reason = shape == wanted, f"the episodes have {wanted[-1]} classes"
+    else:
+        fits = np.prod(shape) == y.size
+        reason = f"each target has shape {list(y.shape[1:])}"
+    if not fits:
+        raise InputError(
+            f"The model's output has shape {list(shape[1:])} for each example, but {reason}. "
+            "Change the size of its last layer."
+        )

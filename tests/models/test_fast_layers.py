@@ -1,0 +1,87 @@
+"""The tuned convolution and pooling against XLA's own, to second order."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen as nn
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from distmeta.models.convolution import convolve
+from distmeta.models.pooling import max_pool
+from tests.toys import assert_close
+
+
+def stock_convolve(x, kernel, stride):
+    padding, layout = [(len(kernel) // 2,) * 2] * 2, ("NHWC", "HWIO", "NHWC")
+    return jax.lax.conv_general_dilated(x, kernel, (stride,) * 2, padding, dimension_numbers=layout)
+
+
+def stock_pool(x):
+    return nn.max_pool(x, (2, 2), (2, 2))
+
+
+def derivatives(layer, *arrays):
+    """The output, a gradient, and its derivative by forward mode and by reverse mode."""
+    gradient = jax.grad(lambda arrays: jnp.sin(layer(*arrays)).sum())
+
+    def everything(arrays):
+        forward = jax.jvp(gradient, (arrays,), (arrays,))
+        return layer(*arrays), forward, jax.vjp(gradient, arrays)[1](arrays)
+
+    return jax.jit(everything)(arrays)
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
+
+
+@settings(max_examples=12)
+@given(
+    shape=st.tuples(st.integers(1, 3), st.integers(1, 9), st.integers(1, 9), st.integers(1, 5)),
+    size=st.sampled_from([1, 3, 5]),
+    stride=st.integers(1, 3),
+    filters=st.integers(1, 4),
+)
+@example(shape=(2, 33, 31, 3), size=3, stride=1, filters=32)  # Large enough to go image by image.
+@example(shape=(2, 63, 64, 4), size=3, stride=2, filters=32)
+@example(shape=(3, 7, 4, 4), size=3, stride=2, filters=2)
+def test_convolution_matches_the_stock_one(shape, size, stride, filters):
+    arrays = normal(*shape), 0.2 * normal(size, size, shape[-1], filters)
+    found = derivatives(functools.partial(convolve, stride=stride), *arrays)
+    assert_close(
+        found, derivatives(functools.partial(stock_convolve, stride=stride), *arrays), 1e-4
+    )
+
+
+@pytest.mark.parametrize("shape", [(2, 4, 4, 3), (1, 7, 5, 2), (3, 2, 3, 1)])
+def test_pooling_matches_the_stock_one(shape):
+    assert_close(derivatives(max_pool, normal(*shape)), derivatives(stock_pool, normal(*shape)))
+
+
+def test_a_tie_sends_the_gradient_to_one_pixel():
+    gradient = jax.grad(lambda x: max_pool(x).sum())(jnp.ones((1, 2, 2, 1)))
+    assert gradient.ravel().tolist() == [1, 0, 0, 0]
+
+
+@pytest.mark.parametrize("axes", [(0, 0), (0, None), (None, 4)])
+def test_layers_can_be_vectorised(axes):
+    x = normal(2, 6, 6, 2) if axes[0] is None else normal(3, 2, 6, 6, 2)
+    kernel = 0.2 * normal(*{0: (3, 3, 3, 2, 4), None: (3, 3, 2, 4), 4: (3, 3, 2, 4, 3)}[axes[1]])
+    fast = jax.vmap(lambda x, k: max_pool(convolve(x, k)), axes)
+    stock = jax.vmap(lambda x, k: stock_pool(stock_convolve(x, k, 1)), axes)
+    assert_close(derivatives(fast, x, kernel), derivatives(stock, x, kernel), 1e-4)
+
+
+def test_the_accelerator_path_computes_the_same(monkeypatch):
+    def layer(x, kernel):
+        return max_pool(convolve(x, kernel, stride=2))
+
+    arrays = normal(2, 9, 8, 3), 0.2 * normal(3, 3, 3, 4)
+    on_cpu = derivatives(layer, *arrays)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert "conv_general_dilated" in str(jax.make_jaxpr(layer)(*arrays))
+    assert_close(derivatives(layer, *arrays), on_cpu, 1e-4)
