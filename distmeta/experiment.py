@@ -1,0 +1,122 @@
+"""Everything that defines a run."""
+
+import dataclasses
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+import optax
+
+from distmeta.checks import Count, Rate, Seed, check_fields
+from distmeta.data.source import Source
+from distmeta.errors import InputError
+from distmeta.learner import Learner
+from distmeta.runtime.periodic import Action, Every, as_every
+
+Cadence = Count | Every | None  # A number is a count of outer steps, and None means never.
+
+# The fields that may differ when a run is resumed. None of them changes what is learned.
+MAY_CHANGE = frozenset(
+    {
+        "steps",
+        "log_every",
+        "checkpoint_every",
+        "keep_checkpoints",
+        "profile",
+        "actions",
+        "chunk",
+        "devices_per_task",
+        "max_skipped_steps",
+        "stall_seconds",
+    }
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Experiment:
+    """A learner, its data and how to train it.
+
+    Attributes:
+      learner: The method.
+      data: The source of training, validation and test tasks.
+      optimizer: The outer optimizer, or one for each of the learner's objectives by name.
+      steps: Outer steps.
+      tasks: Tasks in an outer step over all hosts, or a count for each objective.
+      seed: Fixes the initial weights and the training tasks.
+      eval_every: When to validate and so rank a checkpoint, besides at the last step.
+      eval_episodes: Tasks in validation, and in the final test.
+      log_every: When to log training metrics, besides at the last step.
+      checkpoint_every: When to save, besides at each validation.
+      keep_checkpoints: How many of the latest to keep, beside the best.
+      profile: When to record a profiler trace of the next few steps.
+      actions: The user's own periodic actions.
+      chunk: Tasks that a device works on at once. None picks a number from their size.
+      devices_per_task: Devices that share a task's examples and the meta-parameters.
+      matmul_precision: Of float32 products. Only "highest" is true float32 on an accelerator.
+      max_skipped_steps: Stop after this many non-finite meta-gradients in a row.
+      stall_seconds: With several hosts, exit when the others have not been heard for this long.
+    """
+
+    learner: Learner
+    data: Source
+    optimizer: optax.GradientTransformation | Mapping[str, optax.GradientTransformation]
+    steps: Count
+    tasks: Count | Mapping[str, Count]
+    seed: Seed = 0
+    eval_every: Cadence = 1000
+    eval_episodes: Count = 1000
+    log_every: Cadence = 100
+    checkpoint_every: Cadence = 1000
+    keep_checkpoints: Count = 3
+    profile: Cadence = None
+    actions: Sequence[Action] = ()
+    chunk: Count | None = None
+    devices_per_task: Count = 1
+    matmul_precision: Literal["highest", "high", "default"] = "highest"
+    max_skipped_steps: Count = 20
+    stall_seconds: Rate = 900
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        objectives = sorted(self.learner.objectives)
+        for field in ("optimizer", "tasks"):
+            if (names := sorted(self.per_objective(field))) != objectives:
+                raise InputError(
+                    f"Experiment.{field} names {names}, but the objectives are {objectives}."
+                )
+        if self.learner.after_validation and as_every(self.eval_every).seconds is not None:
+            raise InputError(
+                "This learner acts on its validation scores, so EVAL_EVERY must count steps, "
+                "not seconds."
+            )
+
+    def per_objective(self, field: str) -> Mapping[str, Any]:
+        value = getattr(self, field)
+        return (
+            value if isinstance(value, Mapping) else dict.fromkeys(self.learner.objectives, value)
+        )
+
+    def settings(self) -> dict[str, str]:
+        """What must stay the same for a run to resume. An optimizer cannot be looked into."""
+        names = {field.name for field in dataclasses.fields(self)} - MAY_CHANGE - {"optimizer"}
+        values = {name: getattr(self, name) for name in sorted(names)}
+        data = self.data
+        identity = {"name": data.name, "seed": data.seed, "digest": data.digest}
+        values |= {"learner": self.learner.settings, "data": {**data.settings, **identity}}
+        return dict(pair for name, value in values.items() for pair in _flatten(name, value))
+
+
+def plain_repr(value: object) -> str:
+    """`repr` without the memory addresses, which differ from one process to the next."""
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
+
+
+def _flatten(name: str, value: Any) -> Iterator[tuple[str, str]]:
+    if dataclasses.is_dataclass(value):
+        yield name, type(value).__name__
+        value = {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.repr}
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _flatten(f"{name}.{key}", item)
+    else:
+        yield name, plain_repr(value)

@@ -1,0 +1,54 @@
+"""A picture of adaptation: the score at each inner step and, for a curve, one task's fit."""
+
+import io
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from distmeta.data.source import Episode
+from distmeta.learner import Learner, Meta, PyTree
+
+
+def adaptation_png(learner: Learner, meta: Meta, result: dict[str, Any], task: PyTree) -> bytes:
+    is_curve = (
+        isinstance(task, Episode)
+        and task.support_x.size == task.support_y.size == len(task.support_x)
+        and task.support_y.dtype.kind == "f"
+        and learner.adapt is not None
+    )
+    figure = Figure(figsize=(4.8 * (1 + is_curve), 3.6), layout="constrained")
+    axes = figure.subplots(1, 1 + is_curve, squeeze=False)[0]
+    _draw_scores(axes[0], result)
+    if is_curve:
+        _draw_fit(axes[1], learner, meta, task)
+    png = io.BytesIO()
+    figure.savefig(png, dpi=110)
+    return png.getvalue()
+
+
+def _draw_scores(axes: Axes, result: dict[str, Any]) -> None:
+    curves = result["by_inner_step"]
+    name = min(curves, key=lambda name: name == "loss")
+    mean, ci95 = np.array([(point["mean"], point["ci95"]) for point in curves[name]]).T
+    axes.errorbar(range(len(mean)), mean, ci95, marker="o", markersize=4, capsize=3)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.set_title(f"{result['episodes']:,} {result['split']} episodes, 95% intervals")
+    axes.set_xlabel("inner step")
+    axes.set_ylabel(name, parse_math=False)
+    axes.grid(alpha=0.3)
+
+
+def _draw_fit(axes: Axes, learner: Learner, meta: Meta, task: Episode) -> None:
+    assert learner.adapt is not None
+    assert learner.predict is not None
+    inputs = np.concatenate([task.support_x, task.query_x])
+    x = np.linspace(inputs.min(axis=0), inputs.max(axis=0), 200, dtype=np.float32)
+    y = learner.predict(learner.adapt(meta, task.support_x, task.support_y), x)
+    axes.plot(x.ravel(), np.ravel(y), label="adapted model")
+    axes.plot(task.query_x.ravel(), task.query_y.ravel(), ".", color="grey", label="query")
+    axes.plot(task.support_x.ravel(), task.support_y.ravel(), "^", label="support")
+    axes.set(title="The first of those tasks", xlabel="x", ylabel="y")
+    axes.legend()

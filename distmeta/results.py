@@ -1,0 +1,98 @@
+"""The held-out scores of a run's best checkpoint: `result.json`."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import jax
+from etils import epath
+
+from distmeta.checks import Count, checked
+from distmeta.errors import InputError
+from distmeta.experiment import Experiment
+from distmeta.learner import Meta
+from distmeta.runtime import hosts, run_directory
+from distmeta.runtime.checkpoint_format import sha256, unflatten
+from distmeta.runtime.checkpoints import Checkpoints
+from distmeta.runtime.evaluation import Evaluator, final, interval
+from distmeta.runtime.mesh import to_devices
+from distmeta.runtime.plan import Plan, make_plan, one_task
+from distmeta.runtime.storage import resolve, to_json, write_whole
+
+
+class Run(NamedTuple):
+    meta: Meta  # Of the checkpoint that validated best, in NumPy.
+    result: dict[str, Any]  # As in `result.json`.
+
+
+@checked
+def evaluate(
+    experiment: Experiment,
+    workdir: epath.PathLike,
+    split: Literal["train", "val", "test"] = "test",
+    episodes: Count | None = None,
+) -> Run:
+    """Scores the checkpoint in `workdir` that validated best. Writes nothing."""
+    path, data = resolve(workdir), experiment.data
+    with hosts.together():
+        for attempt in run_directory.attempts(path)[-1:]:
+            trained_on = attempt["data"]
+            if trained_on["name"] == data.name and trained_on["split"] != data.split_name:
+                raise InputError(
+                    f"The run was trained on the split {trained_on['split']!r}, but the data is "
+                    f"now split by {data.split_name!r}, so held-out classes may have been trained "
+                    "on. Use the same DATA_SEED and class lists."
+                )
+    with (
+        jax.default_matmul_precision(experiment.matmul_precision),
+        contextlib.closing(hosts.Clock(experiment.stall_seconds)) as clock,
+    ):
+        plan = make_plan(experiment)
+        return score(plan, Checkpoints(path), Evaluator(plan), split, episodes, clock.pulse)
+
+
+def score(
+    plan: Plan,
+    checkpoints: Checkpoints,
+    evaluator: Evaluator,
+    split: str,
+    episodes: int | None,
+    between_batches: Callable[[], object],
+) -> Run:
+    experiment = plan.experiment
+    episodes = episodes or experiment.eval_episodes
+    latest, best = checkpoints.latest(), checkpoints.best()
+    if latest is None or best is None:
+        raise InputError("The run has no intact checkpoint yet. Train it first.")
+    meta = unflatten(best[1], plan.abstract_state.meta, "meta.")
+    scores = evaluator(to_devices(meta, plan.abstract_state.meta), split, episodes, between_batches)
+    last_params = {k: x for k, x in latest[1].arrays.items() if k.startswith("meta.params")}
+    result = {
+        "step": best[0],
+        "split": split,
+        "episodes": episodes,
+        "protocol": experiment.learner.protocol,
+        "data": experiment.data.name,
+        "class_split": experiment.data.split_name,
+        "metrics": {name: interval(x) for name, x in final(scores).items()},
+        "by_inner_step": {
+            name: list(map(interval, x.T)) for name, x in scores.items() if x.ndim > 1
+        },
+        "baselines": {},
+        "last_step": latest[0],
+        "train_seconds": latest[1].train_seconds,
+        "params_sha256": sha256(last_params),
+    }
+    return Run(meta, result)
+
+
+def write(path: epath.Path, plan: Plan, run: Run) -> None:
+    if not hosts.is_leader():
+        return
+    if run.result["by_inner_step"]:
+        from distmeta.plot import adaptation_png  # matplotlib is slow to import.
+
+        task = one_task(plan.experiment, run.result["split"])
+        png = adaptation_png(plan.experiment.learner, run.meta, run.result, task)
+        write_whole(path / "adaptation.png", png)
+    write_whole(path / "result.json", to_json(run.result, indent=2))

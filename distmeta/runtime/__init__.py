@@ -1,0 +1,1 @@
+"""Devices, checkpoints and logs. Knows the learner protocol and no learner."""

@@ -1,0 +1,137 @@
+"""A run's checkpoints: the latest few and the best on validation.
+
+The leader writes them and every host reads them. All hosts call these methods together.
+"""
+
+import itertools
+import json
+import logging
+import math
+
+import numpy as np
+from etils import epath
+from orbax.checkpoint import v1 as ocp
+
+from distmeta.errors import DistmetaError
+from distmeta.runtime import checkpoint_format, hosts
+from distmeta.runtime.checkpoint_format import Damaged, Saved
+from distmeta.runtime.storage import is_remote, to_json, write_whole
+
+log = logging.getLogger(__name__)
+
+
+class Checkpoints:
+    """With `keep=None` the folder is only read."""
+
+    def __init__(self, run_directory: epath.Path, keep: int | None = None):
+        self._folder = run_directory / "checkpoints"
+        self._keep = keep
+        self._writes = keep is not None and hosts.is_leader()
+        self._pending: tuple[int, ocp.AsyncResponse] | None = None
+
+    def latest(self) -> tuple[int, Saved] | None:
+        """The step and content of the newest checkpoint that is intact."""
+        return self._first_intact(self._steps()[::-1] if hosts.is_leader() else [])
+
+    def best(self) -> tuple[int, Saved] | None:
+        """The same by validation score. Those without a score come last, newest first."""
+        return self._first_intact(self._ranked() if hosts.is_leader() else [])
+
+    def save(self, step: int, saved: Saved) -> None:
+        """Starts to write a checkpoint in the background."""
+        self.wait()
+        with hosts.together():
+            for name, array in saved.arrays.items():
+                if not np.isfinite(array).all():
+                    raise DistmetaError(
+                        f"At step {step}, {name} is not finite, so the state was not saved. "
+                        "Earlier checkpoints are unharmed."
+                    )
+            if self._writes:
+                self._folder.mkdir(exist_ok=True)
+                self._pending = step, checkpoint_format.write_async(self._path(step), saved)
+
+    def rank(self, step: int, score: float) -> None:
+        """Records the validation score of a saved step. A non-finite one is never the best."""
+        with hosts.together():
+            self._finish_writing()
+            if self._writes and math.isfinite(score):
+                write_whole(self._path(step) / "score.json", to_json({"score": score}))
+
+    def wait(self) -> None:
+        """Returns once the last checkpoint is whole, and only then removes the outdated ones."""
+        with hosts.together():
+            self._finish_writing()
+            if self._writes and self._keep:
+                steps = self._steps()
+                for step in set(steps) - {*steps[-self._keep :], *self._ranked()[:1]}:
+                    self._remove(step)
+
+    def clear_unfinished(self) -> None:
+        """Removes what a killed job was in the middle of writing or removing."""
+        if self._writes and self._folder.exists():
+            whole = set(map(str, self._steps()))
+            for path in self._folder.iterdir():
+                if path.name.endswith("-tmp") or (path.name.isdigit() and path.name not in whole):
+                    path.rmtree()
+
+    def _finish_writing(self) -> None:
+        if self._pending is not None:
+            (step, response), self._pending = self._pending, None
+            try:
+                response.result()
+            except Exception as error:  # TensorStore reports a full disk as a ValueError.
+                raise DistmetaError(
+                    f"Could not save step {step} in {self._folder}: {str(error)[:300]}\n"
+                    "Earlier checkpoints are unharmed. Is the disk full?"
+                ) from error
+
+    def _first_intact(self, candidates: list[int]) -> tuple[int, Saved] | None:
+        for step in hosts.exchange(candidates)[0]:
+            problem = None
+            with hosts.together():
+                try:
+                    saved = checkpoint_format.read(self._path(step))
+                except Damaged as error:
+                    problem = str(error)
+            problem = next(filter(None, hosts.exchange(problem)), None)
+            if problem is None:
+                return step, saved
+            log.warning("Checkpoint %s is damaged: %s. Passing over it.", self._path(step), problem)
+            if self._writes:
+                # Under another name it is never removed, and its step can be saved again.
+                names = (self._folder / f"{step}.damaged-{n}" for n in itertools.count(1))
+                self._path(step).rename(next(name for name in names if not name.exists()))
+        return None
+
+    def _remove(self, step: int) -> None:
+        # It must stop counting as a checkpoint before it starts to fall apart.
+        path = self._path(step)
+        if is_remote(path):
+            (path / _COMMITTED).unlink()
+        else:
+            path = path.rename(self._folder / f"{step}.removing-tmp")
+        path.rmtree()
+
+    def _path(self, step: int) -> epath.Path:
+        return self._folder / str(step)
+
+    def _steps(self) -> list[int]:
+        paths = self._folder.iterdir() if self._folder.exists() else []
+        numbered = [path for path in paths if path.name.isdigit()]
+        return sorted(
+            int(p.name) for p in numbered if not is_remote(p) or (p / _COMMITTED).exists()
+        )
+
+    def _ranked(self) -> list[int]:
+        return sorted(self._steps(), key=lambda step: (self._score(step), step), reverse=True)
+
+    def _score(self, step: int) -> float:
+        try:
+            return float(json.loads((self._path(step) / "score.json").read_bytes())["score"])
+        except (FileNotFoundError, ValueError, KeyError):
+            return -math.inf
+
+
+# On a disk Orbax commits a checkpoint by renaming it. In an object store it writes this file last.
+_COMMITTED = "commit_success.txt"

@@ -1,0 +1,67 @@
+"""Scores meta-parameters on fixed held-out episodes, sharded like training."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from distmeta.data.pipeline import prefetched
+from distmeta.learner import Meta, PyTree
+from distmeta.runtime.mesh import TASKS
+from distmeta.runtime.plan import Plan
+from distmeta.runtime.state import addressed_key
+from distmeta.runtime.step import over_chunk, over_slots
+
+Scores = dict[str, np.ndarray]  # By metric: `[episodes]`, or `[episodes, inner steps + 1]`.
+
+
+class Evaluator:
+    """Works in batches the size of a training step, so that it can stop between any two."""
+
+    def __init__(self, plan: Plan):
+        self._data = plan.experiment.data
+        self._slots = slots = next(iter(plan.slots.values()))
+
+        def score_row(meta: Meta, chunks: PyTree) -> PyTree:
+            one = functools.partial(plan.experiment.learner.evaluate, meta)
+            scores = jax.lax.map(lambda chunk: over_chunk(slots, one, *chunk), chunks)
+            return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), scores)
+
+        def score(meta: Meta, block: PyTree, key: jax.Array, first: jax.Array) -> PyTree:
+            keys = jax.vmap(jax.random.fold_in, (None, 0))(key, first + slots.indices())
+            tasks = jax.tree.map(lambda x: x[0], block)
+            return over_slots(slots, score_row, PartitionSpec(TASKS))(meta, (tasks, keys))
+
+        self._score = jax.jit(score, out_shardings=NamedSharding(plan.mesh, PartitionSpec()))
+
+    def __call__(
+        self, meta: Meta, split: str, episodes: int, between_batches: Callable[[], object]
+    ) -> Scores:
+        data, slots = self._data, self._slots
+        key = addressed_key(np.uint32(data.seed), split)
+
+        def draw(batch: int) -> PyTree:
+            return slots.draw(data, data.seed, split, np.zeros(1, int), batch * slots.tasks)
+
+        batches = []
+        with contextlib.closing(prefetched(draw, range(-(-episodes // slots.tasks)))) as blocks:
+            for batch, block in enumerate(blocks):
+                scores = self._score(meta, block, key, np.int32(batch * slots.tasks))
+                batches.append(jax.tree.map(lambda x: np.asarray(x)[: slots.tasks], scores))
+                between_batches()
+        return jax.tree.map(lambda *x: np.concatenate(x, dtype=np.float64)[:episodes], *batches)
+
+
+def final(scores: Scores) -> Scores:
+    """Each episode's score after its last inner step."""
+    return {name: x if x.ndim == 1 else x[:, -1] for name, x in scores.items()}
+
+
+def interval(values: np.ndarray) -> dict[str, float]:
+    """The mean over episodes, and the half-width of its 95% confidence interval."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        spread = values.std(ddof=1) / np.sqrt(len(values)) if len(values) > 1 else np.nan
+        return {"mean": float(values.mean()), "ci95": float(1.96 * spread)}

@@ -1,0 +1,158 @@
+"""Lays an experiment out on the devices. This works from shapes and compiles nothing."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from distmeta.data.pipeline import grid
+from distmeta.experiment import Experiment
+from distmeta.learner import Meta, PyTree
+from distmeta.runtime.mesh import (
+    TASKS,
+    make_mesh,
+    to_devices,
+    to_host,
+    use_cpu_devices,
+    weight_sharding,
+)
+from distmeta.runtime.slots import Slots
+from distmeta.runtime.state import State, addressed_key, trained_part
+
+# A chunk's weights and inputs, in values: a CPU core's cache, or enough to fill an accelerator.
+_CHUNK_VALUES = {"cpu": 2**16}
+_ACCELERATOR_CHUNK_VALUES = 2**25
+# Inputs are sent to a device for many steps at a time, about this many bytes.
+_BLOCK_BYTES = 2**21
+_MAX_BLOCK_STEPS = 500
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    experiment: Experiment
+    mesh: Mesh
+    examples: dict[str, PyTree]  # One task of each objective, in NumPy.
+    slots: dict[str, Slots]
+    block_steps: int
+
+    @property
+    def seed(self) -> np.uint32:
+        """An argument of compiled functions, so that runs with other seeds share their code."""
+        return np.uint32(self.experiment.seed)
+
+    def block(self, number: int) -> dict[str, PyTree]:
+        """Each objective's tasks for the `number`th run of `block_steps` steps."""
+        return self._draw(number * self.block_steps + np.arange(self.block_steps))
+
+    def abstract_block(self, steps: int) -> dict[str, PyTree]:
+        sharding = NamedSharding(self.mesh, PartitionSpec(None, TASKS))
+
+        def abstract(slots: Slots, x: np.ndarray) -> jax.ShapeDtypeStruct:
+            dtype = jax.dtypes.canonicalize_dtype(x.dtype)
+            return jax.ShapeDtypeStruct((steps, slots.total, *x.shape), dtype, sharding=sharding)
+
+        return {
+            name: jax.tree.map(functools.partial(abstract, slots), self.examples[name])
+            for name, slots in self.slots.items()
+        }
+
+    @functools.cached_property
+    def abstract_state(self) -> State:
+        """The shape, dtype and sharding of every array of the state."""
+        state = jax.eval_shape(self._initial_state, self.seed, self.abstract_block(1))
+        by_task = NamedSharding(self.mesh, PartitionSpec(TASKS))
+        shardings = jax.tree.map(lambda x: weight_sharding(self.mesh, x.shape), state)
+        shardings = shardings._replace(carries=jax.tree.map(lambda _: by_task, state.carries))
+        return jax.tree.map(
+            lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
+            state,
+            shardings,
+        )
+
+    @property
+    def shardings(self) -> State:
+        return jax.tree.map(lambda x: x.sharding, self.abstract_state)
+
+    def initial_state(self) -> State:
+        initialise = jax.jit(self._initial_state, out_shardings=self.shardings)
+        return initialise(self.seed, self._draw(np.zeros(1, int)))
+
+    def portable(self, state: State) -> State:
+        """A NumPy copy of the state without padding, the same on any topology."""
+        return self._unpadded(to_host(state))
+
+    def abstract_portable(self) -> State:
+        return jax.eval_shape(self._unpadded, self.abstract_state)
+
+    def placed(self, state: State) -> State:
+        """The inverse of `portable`."""
+        padded = self._map_carries(lambda slots, x: x[slots.indices()], state)
+        return to_devices(padded, self.abstract_state)
+
+    def __str__(self) -> str:
+        weights = sum(x.size for x in jax.tree.leaves(self.abstract_state.meta.params))
+        devices = (
+            f"{jax.process_count()} x {jax.local_device_count()} {jax.devices()[0].device_kind}"
+        )
+        batches = "".join(f"\n{name}: {slots}" for name, slots in self.slots.items())
+        return f"{weights:,} meta-parameters on hosts x devices = {devices}{batches}"
+
+    def _unpadded(self, state: State) -> State:
+        return self._map_carries(lambda slots, x: x[: slots.tasks], state)
+
+    def _map_carries(self, function: Callable[[Slots, PyTree], PyTree], state: State) -> State:
+        carries = {
+            name: jax.tree.map(functools.partial(function, slots), state.carries[name])
+            for name, slots in self.slots.items()
+        }
+        return state._replace(carries=carries)
+
+    def _draw(self, steps: np.ndarray) -> dict[str, PyTree]:
+        data, seed = self.experiment.data, self.experiment.seed
+        return {name: slots.draw(data, seed, name, steps) for name, slots in self.slots.items()}
+
+    def _initial_state(self, seed: jax.Array, block: dict[str, PyTree]) -> State:
+        learner = self.experiment.learner
+        meta = _initial_meta(self.experiment, self.examples, seed)
+        optimizers, carries = {}, {}
+        for name, objective in learner.objectives.items():
+            optimizer = self.experiment.per_objective("optimizer")[name]
+            optimizers[name] = optimizer.init(trained_part(objective, meta.params, meta.params))
+            key = functools.partial(addressed_key, seed, f"{name} carry")
+            keys = jax.vmap(key)(self.slots[name].indices())
+            tasks = jax.tree.map(lambda x: x[0], block[name])
+            carries[name] = jax.vmap(objective.init_carry, (None, 0, 0))(meta, tasks, keys)
+        zero = jnp.zeros((), jnp.int32)
+        return State(zero, meta, optimizers, carries, skipped=zero, skipped_in_a_row=zero)
+
+
+def make_plan(experiment: Experiment, devices: Sequence[jax.Device] | None = None) -> Plan:
+    tasks = experiment.per_objective("tasks")
+    use_cpu_devices(limit=max(tasks.values()) * experiment.devices_per_task)
+    mesh = make_mesh(devices or jax.devices(), experiment.devices_per_task)
+    examples = {name: one_task(experiment, name) for name in experiment.learner.objectives}
+    meta = jax.eval_shape(functools.partial(_initial_meta, experiment, examples), np.uint32(0))
+    budget = _CHUNK_VALUES.get(jax.default_backend(), _ACCELERATOR_CHUNK_VALUES)
+    slots, step_bytes = {}, 1
+    for name, example in examples.items():
+        values = sum(x.size for x in jax.tree.leaves((meta.params, example)))
+        width = experiment.chunk or max(1, budget // values)
+        slots[name] = Slots.fit(mesh, tasks[name], width)
+        per_device = slots[name].chunks * slots[name].width
+        step_bytes += per_device * sum(x.nbytes for x in jax.tree.leaves(example))
+    block_steps = min(max(1, _BLOCK_BYTES // step_bytes), _MAX_BLOCK_STEPS)
+    return Plan(experiment, mesh, examples, slots, block_steps)
+
+
+def one_task(experiment: Experiment, split: str) -> PyTree:
+    """The first task of a split, in NumPy."""
+    first = grid(experiment.data.seed, split, np.zeros(1, int), np.zeros(1, int))
+    return jax.tree.map(lambda x: x[0], experiment.data.sample(first))
+
+
+def _initial_meta(experiment: Experiment, examples: dict[str, PyTree], seed: jax.Array) -> Meta:
+    return experiment.learner.init(addressed_key(seed, "init"), next(iter(examples.values())))

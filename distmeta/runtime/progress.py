@@ -1,0 +1,55 @@
+"""Gathers training metrics between two lines of the log."""
+
+import collections
+import datetime
+import logging
+from collections.abc import Mapping
+
+from distmeta.experiment import Experiment
+from distmeta.runtime.step import Tally
+
+log = logging.getLogger(__name__)
+
+
+class Progress:
+    """Counts only the time spent on training steps and waiting for their input."""
+
+    def __init__(self, experiment: Experiment, train_seconds: float):
+        self.train_seconds = train_seconds
+        self._experiment = experiment
+        self._reset()
+
+    def add(self, tallies: Mapping[str, Tally], seconds: float, waited: float) -> None:
+        self.train_seconds += seconds
+        self._seconds += seconds
+        self._waited += waited
+        first = next(iter(self._experiment.learner.objectives))
+        for objective, tally in tallies.items():
+            self._steps += int(tally.steps)
+            self._tasks += int(tally.steps) * self._experiment.per_objective("tasks")[objective]
+            for metric, total in tally.sums.items():
+                name = metric if objective == first else f"{objective}/{metric}"
+                self._sums[name] += float(total)
+                self._counts[name] += int(tally.updates)
+
+    def report(self, step: int, skipped: int) -> dict[str, float]:
+        """Prints and returns the means since the last report."""
+        means = {name: self._sums[name] / n for name, n in self._counts.items() if n}
+        rate, steps = self._tasks / self._seconds, self._experiment.steps
+        left = datetime.timedelta(seconds=round((steps - step) * self._seconds / self._steps))
+        dropped = f"  skipped {skipped}" if skipped else ""
+        speed = f"{rate:,.{0 if rate >= 100 else 1}f} tasks/s"
+        log.info("step %d/%d  %s%s  %s  %s left", step, steps, brief(means), dropped, speed, left)
+        timing = {"tasks_per_second": rate, "input_wait": self._waited / self._seconds}
+        self._reset()
+        return {**means, **timing, "skipped_steps": skipped}
+
+    def _reset(self) -> None:
+        self._sums: dict[str, float] = collections.defaultdict(float)
+        self._counts: dict[str, int] = collections.Counter()
+        self._steps = self._tasks = 0
+        self._seconds = self._waited = 0.0
+
+
+def brief(metrics: Mapping[str, float]) -> str:
+    return "  ".join(f"{name} {value:.4g}" for name, value in metrics.items())

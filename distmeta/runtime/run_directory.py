@@ -1,0 +1,167 @@
+"""Claims a run directory for an attempt, after checking that it holds the same experiment."""
+
+import contextlib
+import dataclasses
+import datetime
+import importlib.metadata
+import platform
+import subprocess
+import uuid
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+from etils import epath
+
+from distmeta.errors import InputError
+from distmeta.experiment import MAY_CHANGE, plain_repr
+from distmeta.runtime import hosts
+from distmeta.runtime.lock import locked
+from distmeta.runtime.plan import Plan
+from distmeta.runtime.storage import is_remote, read_lines, to_json, write_whole
+
+_LIBRARIES = ("distmeta", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "numpy")
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """The config that an experiment was built from."""
+
+    text: str
+    bindings: Mapping[str, str]  # Those that must not change on resume, with their values.
+    macros: Mapping[str, str]  # The name under which a user sets a binding, where there is one.
+
+
+def attempts(path: epath.Path) -> list[dict[str, Any]]:
+    """The record of each launch. A directory with no checkpoint or result counts as new."""
+    folder = path / "checkpoints"
+    saved = folder.is_dir() and any(not p.name.endswith("-tmp") for p in folder.iterdir())
+    return read_lines(path / "attempts.jsonl") if saved or (path / "result.json").exists() else []
+
+
+def check_fits(path: epath.Path, plan: Plan, recipe: Recipe | None) -> None:
+    """Refuses a directory that holds another experiment's work, or somebody else's files."""
+    if not is_remote(path) and not next(p for p in (path, *path.parents) if p.exists()).is_dir():
+        raise InputError(f"{path} cannot be a run directory, as a file is in the way.")
+    if not read_lines(path / "attempts.jsonl"):
+        ours = ("checkpoints", "config.gin", "metrics.jsonl", "result.json")
+        if foreign := [name for name in ours if (path / name).exists()]:
+            raise InputError(
+                f"{path} holds {foreign[0]} but no attempts.jsonl, so it is not a run directory. "
+                "Use another --workdir."
+            )
+    if not (earlier := attempts(path)):
+        return
+    last, steps = earlier[-1], plan.experiment.steps
+    changes = _differences(last["bindings"], recipe.bindings, recipe.macros) if recipe else {}
+    changes = changes or _differences(last["settings"], plan.experiment.settings(), {})
+    if steps < last["steps"]:
+        changes["STEPS (may only rise)"] = last["steps"], steps
+    if changes:
+        listing = "".join(f"\n  {name}: was {a}, now {b}" for name, (a, b) in changes.items())
+        raise InputError(
+            f"{path} holds a run with other settings. Restore them to resume it, or use another "
+            f"--workdir.{listing}"
+        )
+
+
+@contextlib.contextmanager
+def claimed(path: epath.Path, plan: Plan, recipe: Recipe | None) -> Iterator[None]:
+    """Locks the directory, having checked that all hosts mean the same run in the same place."""
+    _check_hosts_agree(plan, recipe)
+    with contextlib.ExitStack() as stack:
+        with hosts.together():
+            if hosts.is_leader():
+                check_fits(path, plan, recipe)
+                try:
+                    path.mkdir(parents=True, exist_ok=True)
+                    stack.enter_context(locked(path))
+                except OSError as error:
+                    raise InputError(f"Cannot write to {path}: {error}") from None
+                check_fits(path, plan, recipe)  # Another job may have finished in between.
+        if hosts.several():
+            _check_shared(path)
+        yield
+
+
+def record_attempt(path: epath.Path, plan: Plan, recipe: Recipe | None, step: int) -> None:
+    experiment = plan.experiment
+    if not hosts.is_leader():
+        return
+    attempt = {
+        "started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        "from_step": step,
+        "steps": experiment.steps,
+        "versions": {name: importlib.metadata.version(name) for name in _LIBRARIES},
+        "python": platform.python_version(),
+        "commit": _commit(),
+        "topology": {
+            "hosts": jax.process_count(),
+            "device": jax.devices()[0].device_kind,
+            "mesh": dict(plan.mesh.shape),
+            "chunk": {name: slots.width for name, slots in plan.slots.items()},
+        },
+        "data": {
+            "name": experiment.data.name,
+            "split": experiment.data.split_name,
+            "digest": experiment.data.digest,
+        },
+        "settings": experiment.settings(),
+        "bindings": dict(recipe.bindings) if recipe else {},
+    }
+    write_whole(path / "attempts.jsonl", "".join(map(to_json, [*attempts(path), attempt])))
+    if recipe:
+        write_whole(path / "config.gin", recipe.text)
+    if step < experiment.steps:
+        for outdated in ("result.json", "adaptation.png"):
+            (path / outdated).unlink(missing_ok=True)
+
+
+def _differences(
+    before: Mapping[str, str], now: Mapping[str, str], macros: Mapping[str, str]
+) -> dict[str, tuple[Any, Any]]:
+    # A setting that only one side has belongs to a part that was swapped, which is itself listed.
+    changed = [name for name in now if before.get(name, now[name]) != now[name]]
+    return {macros.get(name, name): (before[name], now[name]) for name in changed}
+
+
+def _check_hosts_agree(plan: Plan, recipe: Recipe | None) -> None:
+    experiment = plan.experiment
+    own = {name: plain_repr(getattr(experiment, name)) for name in sorted(MAY_CHANGE)}
+    own |= {**experiment.settings(), **(recipe.bindings if recipe else {})}
+    leader = hosts.exchange(own)[0]
+    with hosts.together():
+        if changes := _differences(leader, own, recipe.macros if recipe else {}):
+            listing = "".join(f"\n  {name}: {a} against {b}" for name, (a, b) in changes.items())
+            raise InputError(
+                f"Hosts 0 and {jax.process_index()} differ in their config or data:{listing}"
+            )
+
+
+def _check_shared(path: epath.Path) -> None:
+    marker = path / f".marker-{hosts.exchange(uuid.uuid4().hex)[0]}"
+    with hosts.together():
+        if hosts.is_leader():
+            write_whole(marker, "")
+    seen = hosts.exchange(marker.exists())
+    if hosts.is_leader():
+        marker.unlink()
+    if not all(seen):
+        raise InputError(
+            f"Host {seen.index(False)} does not see the run directory that host 0 writes. Give "
+            "all hosts the same --workdir, on a shared disk or on gs://."
+        )
+
+
+def _commit() -> str | None:
+    """The commit of distmeta's own checkout, if it runs from one."""
+    root = Path(__file__).parents[2]
+    if not (root / ".git").exists():
+        return None
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    with contextlib.suppress(FileNotFoundError):
+        return (
+            subprocess.run(command, cwd=root, capture_output=True, text=True).stdout.strip() or None
+        )
+    return None

@@ -1,0 +1,202 @@
+"""The compiled outer step: the one place where tasks are sharded and their gradients averaged."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.flatten_util import ravel_pytree
+from jax.sharding import NamedSharding, PartitionSpec
+
+from distmeta.learner import Meta, Metrics, Objective, Outcome, PyTree
+from distmeta.runtime.mesh import TASKS, WITHIN, weight_sharding
+from distmeta.runtime.plan import Plan
+from distmeta.runtime.slots import Slots
+from distmeta.runtime.state import State, addressed_key, trained_part
+
+
+class Tally(NamedTuple):
+    """One objective's metrics over some steps."""
+
+    steps: Any  # How many steps it took.
+    updates: Any  # How many of those were finite, and are in `sums`.
+    sums: Metrics
+
+
+def lower_steps(plan: Plan) -> jax.stages.Lowered:
+    """`(state, block, seed, end) -> (state, tallies)`: takes outer steps until step `end`.
+
+    The steps must lie within `block`. The state is donated. `end` is traced, so one program
+    serves dispatches of any length, and how a run is cut into them cannot change its bits.
+    """
+    learner = plan.experiment.learner
+
+    def run(state: State, block: PyTree, seed: jax.Array, end: jax.Array) -> tuple[State, PyTree]:
+        def take(name: str, state: State) -> tuple[State, Tally]:
+            tasks = jax.tree.map(lambda x: x[state.step % plan.block_steps], block[name])
+            return _outer_step(plan, name, state, tasks, seed)
+
+        def branch(name: str, state: State, tallies: dict[str, Tally]) -> tuple[State, PyTree]:
+            state, tally = takes[name](state)
+            return state, {**tallies, name: jax.tree.map(jnp.add, tallies[name], tally)}
+
+        def body(loop: tuple[State, PyTree]) -> tuple[State, PyTree]:
+            choice = learner.choose(addressed_key(seed, "choice", loop[0].step), loop[0].step)
+            return jax.lax.switch(choice, [functools.partial(branch, n) for n in takes], *loop)
+
+        def unfinished(loop: tuple[State, PyTree]) -> jax.Array:
+            healthy = loop[0].skipped_in_a_row < plan.experiment.max_skipped_steps
+            return healthy & (loop[0].step < end)
+
+        # Under `jit`, finding the shapes and building the loop share one trace.
+        takes = {name: jax.jit(functools.partial(take, name)) for name in learner.objectives}
+        tallies = {name: _zeros(take.eval_shape(state)[1]) for name, take in takes.items()}
+        return jax.lax.while_loop(unfinished, body, (state, tallies))
+
+    replicated = NamedSharding(plan.mesh, PartitionSpec())
+    compiled = jax.jit(run, donate_argnums=0, out_shardings=(plan.shardings, replicated))
+    block = plan.abstract_block(plan.block_steps)
+    return compiled.lower(plan.abstract_state, block, plan.seed, np.int32(0))
+
+
+def over_slots(slots: Slots, function: Callable, out_specs: PyTree) -> Callable:
+    """Runs `function(shared, chunks)` on each row of the mesh, given `(shared, per_slot)`.
+
+    Arrays `[slots, ...]` arrive as `[chunks, width, ...]`. Within a row, XLA divides the work.
+    """
+
+    def on_row(shared: PyTree, per_slot: PyTree) -> PyTree:
+        shape = (slots.chunks, slots.width)
+        return function(shared, jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), per_slot))
+
+    return jax.shard_map(
+        on_row,
+        mesh=slots.mesh,
+        in_specs=(PartitionSpec(), PartitionSpec(TASKS)),
+        out_specs=out_specs,
+        axis_names={TASKS} if slots.mesh.shape[WITHIN] > 1 else {TASKS, WITHIN},
+        # With checking on, each task's inner gradient would silently be summed over devices.
+        check_vma=False,
+    )
+
+
+def over_chunk(slots: Slots, function: Callable, tasks: PyTree, *others: PyTree) -> PyTree:
+    """Vectorises `function(task, *others)` over a chunk, with each task's examples sharded."""
+
+    def shard(x: jax.Array) -> jax.Array:
+        spec = PartitionSpec(None, WITHIN)
+        return jax.lax.with_sharding_constraint(x, spec) if x.ndim > 1 else x
+
+    arguments = (jax.tree.map(shard, tasks) if slots.mesh.shape[WITHIN] > 1 else tasks, *others)
+    if slots.width > 1:
+        return jax.vmap(function)(*arguments)
+    # Even a vmap of one would turn convolutions into batched ones, which are slower.
+    result = function(*jax.tree.map(lambda x: x[0], arguments))
+    return jax.tree.map(lambda x: jnp.asarray(x)[None], result)
+
+
+def _outer_step(
+    plan: Plan, name: str, state: State, tasks: PyTree, seed: jax.Array
+) -> tuple[State, Tally]:
+    objective, slots = plan.experiment.learner.objectives[name], plan.slots[name]
+    optimizer = plan.experiment.per_objective("optimizer")[name]
+    average = over_slots(
+        slots,
+        functools.partial(_average, objective, slots),
+        out_specs=(PartitionSpec(), PartitionSpec(TASKS)),
+    )
+    key = addressed_key(seed, name, state.step)
+    (gradient, metrics, statistics), carry = average(
+        (state.meta, key), (tasks, state.carries[name], jnp.arange(slots.total))
+    )
+
+    params = state.meta.params
+    trained = trained_part(objective, params, params)
+    gradient = jax.tree.map(lambda g, p: g.astype(p.dtype), gradient, trained)
+    updates, optimizer_state = optimizer.update(gradient, state.optimizers[name], trained)
+    trained = optax.apply_updates(trained, updates)
+    meta = Meta(
+        jax.tree.map(lambda old, new: old if new is None else new, params, trained),
+        objective.update_shared(state.meta.shared, statistics),
+    )
+    updated = state._replace(
+        meta=meta,
+        optimizers={**state.optimizers, name: optimizer_state},
+        carries={**state.carries, name: carry},
+    )
+
+    grad_norm = optax.tree.norm(gradient)
+    finite = jnp.isfinite(grad_norm + optax.tree.norm((trained, meta.shared)))
+    state = jax.tree.map(functools.partial(jnp.where, finite), updated, state)
+    state = state._replace(
+        step=state.step + 1,
+        skipped=state.skipped + ~finite,
+        skipped_in_a_row=jnp.where(finite, 0, state.skipped_in_a_row + 1),
+    )
+    sums = jax.tree.map(lambda x: jnp.where(finite, x, 0), {**metrics, "grad_norm": grad_norm})
+    return state, Tally(jnp.int32(1), finite.astype(jnp.int32), sums)
+
+
+def _average(objective: Objective, slots: Slots, shared: PyTree, chunks: PyTree) -> tuple:
+    """The mean (gradient, metrics, statistics) over all devices, and this row's new carries."""
+    meta, key = shared
+
+    @jax.jit
+    def add_up(chunk: tuple) -> tuple[PyTree, PyTree]:
+        tasks, carries, numbers = chunk
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.minimum(numbers, slots.tasks - 1))
+
+        def total(x: jax.Array) -> jax.Array:
+            x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+            if slots.total > slots.tasks:
+                x = jnp.where(numbers.reshape(-1, *[1] * (x.ndim - 1)) < slots.tasks, x, 0)
+            return x.sum(0)
+
+        def contributions(params: PyTree) -> tuple[PyTree, Outcome]:
+            def one(task: PyTree, carry: PyTree, key: jax.Array) -> tuple[PyTree, Outcome]:
+                return objective.contribute(meta._replace(params=params), carry, task, key)
+
+            values, outcome = over_chunk(slots, one, tasks, carries, keys)
+            return jax.tree.map(total, values), outcome
+
+        differentiate = jax.grad(contributions, has_aux=True)
+        gradient, outcome = (differentiate if objective.returns_loss else contributions)(
+            meta.params
+        )
+        gradient = jax.tree.map(_sharded_like_weights(slots), gradient)
+        gradient = trained_part(objective, meta.params, gradient)
+        return (
+            gradient,
+            *jax.tree.map(total, (outcome.metrics, outcome.statistics)),
+        ), outcome.carry
+
+    def accumulate(sums: PyTree, chunk: tuple) -> tuple[PyTree, PyTree]:
+        new, carry = add_up(chunk)
+        return jax.tree.map(jnp.add, sums, new), carry
+
+    start = _zeros(add_up.eval_shape(jax.tree.map(lambda x: x[0], chunks))[0])
+    sums, carries = jax.lax.scan(accumulate, start, chunks)
+    if slots.mesh.shape[WITHIN] == 1:
+        flat, unravel = ravel_pytree(sums)  # So that a step holds a single all-reduce.
+        sums = unravel(jax.lax.psum(flat, TASKS))
+    else:
+        sums = jax.lax.psum(sums, TASKS)
+    means = jax.tree.map(lambda x: x / slots.tasks, sums)
+    return means, jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), carries)
+
+
+def _sharded_like_weights(slots: Slots) -> Callable[[jax.Array], jax.Array]:
+    def constrain(x: jax.Array) -> jax.Array:
+        x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        if slots.mesh.shape[WITHIN] == 1:
+            return x
+        return jax.lax.with_sharding_constraint(x, weight_sharding(slots.mesh, x.shape).spec)
+
+    return constrain
+
+
+def _zeros(shapes: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
