@@ -1,0 +1,42 @@
+"""The `distmeta` command. Each subcommand imports what it needs only when it runs."""
+
+import argparse
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import NoReturn
+
+from distmeta.cli import eval, recipes, train
+from distmeta.errors import DistmetaError, Preempted
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Runs a command and returns its exit status."""
+    parser = argparse.ArgumentParser(prog="distmeta", description="Meta-learning on JAX.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module in (("train", train), ("eval", eval), ("recipes", recipes)):
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    options = parser.parse_args(arguments)
+    try:
+        options.run(options)
+    except DistmetaError as error:
+        prefix = "" if isinstance(error, Preempted) else "error: "
+        print(f"distmeta: {prefix}{error.message}", file=sys.stderr)
+        return error.exit_status
+    return 0
+
+
+def main() -> NoReturn:
+    try:
+        sys.exit(run(sys.argv[1:]))
+    except KeyboardInterrupt:
+        print("distmeta: interrupted.", file=sys.stderr)
+    except Exception:
+        traceback.print_exc()
+    # A normal exit would wait for the other hosts, while they wait for this one.
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(1)

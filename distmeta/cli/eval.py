@@ -1,0 +1,40 @@
+"""Score a run's best checkpoint on held-out episodes."""
+
+import argparse
+import re
+
+from distmeta.cli import startup
+from distmeta.cli.summary import summary
+from distmeta.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("workdir", metavar="DIR", help="a run directory")
+    parser.add_argument("--split", choices=("train", "val", "test"), default="test")
+    parser.add_argument(
+        "--episodes", type=startup.count, metavar="N", help="default: EVAL_EPISODES"
+    )
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    startup.add_arguments(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    startup.start(options)
+
+    from distmeta.config.load import load
+    from distmeta.results import evaluate
+    from distmeta.runtime import hosts
+    from distmeta.runtime.storage import resolve, to_json
+
+    path = resolve(options.workdir)
+    with hosts.together():
+        if not (path / "config.gin").exists():
+            raise InputError(f"{path} holds no config.gin, so `distmeta train` did not write it.")
+        overrides = options.gin_param
+        if "EVAL_INNER_STEPS" in (path / "config.gin").read_text():
+            # Nothing is trained here, so the only inner steps that can be meant are evaluation's.
+            overrides = [re.sub(r"^\s*(?=INNER_STEPS\b)", "EVAL_", line) for line in overrides]
+        experiment, _ = load([path / "config.gin"], overrides, options.data)
+    result = evaluate(experiment, path, options.split, options.episodes).result
+    if hosts.is_leader():
+        print(to_json(result, indent=2).rstrip() if options.json else summary(result))

@@ -1,0 +1,21 @@
+"""A result as a table for the terminal."""
+
+from typing import Any
+
+
+def summary(result: dict[str, Any]) -> str:
+    split = f" ({result['class_split']} split)" if result["class_split"] else ""
+    lines = [
+        f"{result['data']}{split}: {result['episodes']:,} {result['split']} episodes, "
+        f"{result['protocol']}, checkpoint of step {result['step']}, 95% intervals"
+    ]
+    if curves := result["by_inner_step"]:
+        lines.append("inner step" + "".join(f"{name:>22}" for name in curves))
+        for step, points in enumerate(zip(*curves.values(), strict=False)):
+            lines.append(f"{step:10}" + "".join(f"{_interval(point):>22}" for point in points))
+    metrics = result["metrics"].items()
+    return "\n".join([*lines, *(f"{result['split']} {k}: {_interval(v)}" for k, v in metrics)])
+
+
+def _interval(point: dict[str, float]) -> str:
+    return f"{point['mean']:.4f} +/- {point['ci95']:.4f}"

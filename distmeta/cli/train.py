@@ -1,0 +1,55 @@
+"""Meta-train a recipe, or resume its run, and test the best checkpoint."""
+
+import argparse
+import signal
+
+from distmeta.cli import startup
+from distmeta.cli.summary import summary
+from distmeta.config import recipes
+from distmeta.runtime import signals
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "recipes",
+        nargs="+",
+        metavar="RECIPE",
+        help="a shipped name or a .gin file; later ones override earlier ones",
+    )
+    parser.add_argument("--workdir", required=True, metavar="DIR", help="the run directory")
+    parser.add_argument(
+        "--dry-run", action="store_true", help="check everything, print the config, write nothing"
+    )
+    startup.add_arguments(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    files = [recipes.find(recipe) for recipe in options.recipes]
+    # A preemption during start-up must stop all hosts in good order too.
+    with signals.deferring(signal.SIGTERM):
+        startup.start(options, join_cluster=not options.dry_run)
+
+        from distmeta.config.load import load
+        from distmeta.runtime import hosts, run_directory
+        from distmeta.runtime.plan import make_plan
+        from distmeta.runtime.step import lower_steps
+        from distmeta.runtime.storage import resolve
+        from distmeta.train import meta_train
+
+        path = resolve(options.workdir)
+        with hosts.together():
+            earlier = run_directory.attempts(path)
+            first_steps = earlier[0]["steps"] if earlier else None
+            experiment, recipe = load(files, options.gin_param, options.data, first_steps)
+        if options.dry_run:
+            plan = make_plan(experiment)
+            lower_steps(plan)
+            run_directory.check_fits(path, plan, recipe)
+            print(recipe.text, *(f"# {line}" for line in str(plan).splitlines()), sep="\n")
+            return
+        result = meta_train(experiment, path, recipe).result
+    if hosts.is_leader():
+        print(summary(result))
+        for name in ("result.json", "adaptation.png"):
+            if (path / name).exists():
+                print(f"Wrote {path / name}")

@@ -1,0 +1,1 @@
+"""Builds an experiment from gin recipes. Only this package and the command line know gin."""

@@ -1,0 +1,137 @@
+"""Looks into the parsed config without calling anything that it names.
+
+Gin has no public way to list bindings, so its private tables are used here, and only here.
+"""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from etils import epath
+from gin import config as internals
+
+from distmeta.errors import InputError
+from distmeta.experiment import MAY_CHANGE
+
+Key = tuple[str, str]  # A scope and the full name of a configurable.
+Setting = tuple[Key, str]  # With the name of a parameter.
+
+ROOT = "distmeta.Experiment"
+MACRO = "gin.macro"
+_CONSTANT = "gin.constant"
+
+
+class Use(NamedTuple):
+    """A configurable that the experiment refers to, directly or not."""
+
+    scopes: tuple[str, ...]
+    selector: str
+    fixed: bool  # Whether its settings must stay the same on resume.
+
+    def origins(self) -> list[Key]:
+        """Where its bindings may come from, the most general first."""
+        return [("/".join(self.scopes[:n]), self.selector) for n in range(len(self.scopes) + 1)]
+
+    def bindings(self) -> dict[str, Any]:
+        return {name: v for key in self.origins() for name, v in table().get(key, {}).items()}
+
+    def parameters(self) -> dict[str, inspect.Parameter]:
+        return dict(inspect.signature(target(self.selector)).parameters)
+
+    def is_fixed(self, parameter: str) -> bool:
+        free = parameter in MAY_CHANGE if self.selector == ROOT else parameter == "path"
+        return self.fixed and not free
+
+
+def table() -> dict[Key, dict[str, Any]]:
+    return internals._CONFIG
+
+
+def snapshot() -> dict[Setting, Any]:
+    return {(key, name): v for key, values in table().items() for name, v in values.items()}
+
+
+def read_files_with(reader: Callable[[str], Any]) -> None:
+    internals._FILE_READERS[:] = [(reader, lambda path: epath.Path(path).exists())]
+
+
+def target(selector: str) -> Callable[..., Any]:
+    return internals._REGISTRY[selector].wrapped
+
+
+def is_users(selector: str) -> bool:
+    return not selector.startswith(("distmeta.", "optax.", "gin."))
+
+
+def name_of(key: Key, parameter: str) -> str:
+    """A binding's name as a user would write it."""
+    scope, selector = key
+    if selector == MACRO:
+        return scope
+    return f"{scope}/{selector.removeprefix('distmeta.')}.{parameter}".lstrip("/")
+
+
+def macro_name(value: Any) -> str | None:
+    is_macro = isinstance(value, internals.ConfigurableReference) and value.config_key[1] == MACRO
+    return value.config_key[0] if is_macro else None
+
+
+def references(value: Any) -> list[Any]:
+    return list(internals.iterate_references(value))
+
+
+def substitute(value: Any, replace: Callable[[Any], Any]) -> Any:
+    """`value` with each reference inside it passed through `replace`."""
+    if isinstance(value, internals.ConfigurableReference):
+        return replace(value)
+    if isinstance(value, list | tuple):
+        return type(value)(substitute(item, replace) for item in value)
+    if isinstance(value, dict):
+        return {key: substitute(item, replace) for key, item in value.items()}
+    return value
+
+
+def expand(value: Any) -> Any:
+    """`value` with its macros and constants written out."""
+
+    def replace(reference: Any) -> Any:
+        if macro_name(reference):
+            return expand(table()[reference.config_key]["value"])
+        return copy.deepcopy(reference) if reference.config_key[1] == _CONSTANT else reference
+
+    return substitute(value, replace)
+
+
+def uses() -> list[Use]:
+    """All that the experiment refers to, and a user's own configurables, which code may call."""
+
+    def walk(use: Use, path: tuple[Key, ...]) -> Iterator[Use]:
+        if use.origins()[-1] in path:
+            raise InputError(f"{name_of(use.origins()[-1], '*')} is defined in terms of itself.")
+        yield use
+        for parameter, value in use.bindings().items():
+            for reference in references(value):
+                scopes, selector = tuple(reference.scopes) or use.scopes, reference.config_key[1]
+                yield from walk(
+                    Use(scopes, selector, use.is_fixed(parameter)), (*path, use.origins()[-1])
+                )
+
+    found = list(walk(Use((), ROOT, fixed=True), ()))
+    seen = {use.selector for use in found}
+    for scope, selector in table():
+        if is_users(selector) and not scope and selector not in seen:
+            found += walk(Use((), selector, fixed=True), ())
+    return found
+
+
+def live_keys() -> set[Key]:
+    return {key for use in uses() for key in use.origins()}
+
+
+def operative_text() -> str:
+    """The config with its defaults, including what is bound but will only be called later."""
+    merged = {key: dict(values) for key, values in internals._OPERATIVE_CONFIG.items()}
+    for key in live_keys() & table().keys():
+        merged[key] = merged.get(key, {}) | table()[key]
+    return internals._config_str(merged)

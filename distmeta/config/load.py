@@ -1,0 +1,94 @@
+"""From recipes and overrides to an experiment."""
+
+import functools
+import inspect
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import gin
+import optax
+from etils import epath
+
+import distmeta
+from distmeta.config import bindings, parsing, validation
+from distmeta.config.bindings import MACRO, ROOT
+from distmeta.errors import InputError
+from distmeta.experiment import Experiment, plain_repr
+from distmeta.runtime.run_directory import Recipe
+
+_CONFIGURABLE = (
+    "Action", "Conv4", "Every", "Experiment", "MLP",
+    "chain", "cifar_fs", "maml", "omniglot", "sinusoid",
+)  # fmt: skip
+
+
+def load(
+    files: Sequence[epath.PathLike],
+    overrides: Sequence[str] = (),
+    data: str | None = None,
+    first_steps: int | None = None,
+) -> tuple[Experiment, Recipe]:
+    """Parses, checks and builds a config. Later files override earlier ones.
+
+    Args:
+      files: Paths of gin files.
+      overrides: Gin bindings, applied last.
+      data: A value for the macro DATA_PATH.
+      first_steps: The run's STEPS at its first launch, which its schedules keep.
+    """
+    _register()
+    gin.clear_config()
+    validation.check_used(sorted(parsing.parse(files, overrides)))
+    if data is not None:
+        if ("DATA_PATH", MACRO) not in bindings.live_keys():
+            raise InputError("This recipe reads no files, so it takes no --data.")
+        gin.bind_parameter("%DATA_PATH", os.path.abspath(os.path.expanduser(data)))
+    validation.check_values()
+    if first_steps is not None:
+        _keep_schedule_lengths(first_steps)
+    with parsing.explained("The config cannot be built", (TypeError, ValueError, RuntimeError)):
+        experiment = gin.get_configurable(ROOT)()
+    return experiment, _recipe()
+
+
+@functools.cache
+def _register() -> None:
+    for name in _CONFIGURABLE:
+        gin.external_configurable(getattr(distmeta, name), name, module="distmeta")
+    for name, function in inspect.getmembers(optax, inspect.isfunction):
+        returns = str(inspect.signature(function).return_annotation)
+        if name != "chain" and ("GradientTransformation" in returns or name.endswith("schedule")):
+            gin.external_configurable(function, name, module="optax")
+
+
+def _keep_schedule_lengths(first_steps: int) -> None:
+    """Writes the first launch's value in place of %STEPS, except as the length of the run."""
+    steps = bindings.table()["", ROOT].get("steps")
+    if bindings.macro_name(steps) != "STEPS" or bindings.expand(steps) == first_steps:
+        return
+    for (key, parameter), value in bindings.snapshot().items():
+        if (key[1], parameter) != (ROOT, "steps"):
+            bindings.table()[key][parameter] = bindings.substitute(
+                value, lambda ref: first_steps if bindings.macro_name(ref) == "STEPS" else ref
+            )
+
+
+def _recipe() -> Recipe:
+    fixed, macros = {}, {}
+    for use in bindings.uses():
+        if use.selector.startswith("gin."):
+            continue
+        defaults = {name: parameter.default for name, parameter in use.parameters().items()}
+        for parameter, value in (defaults | use.bindings()).items():
+            if use.is_fixed(parameter):
+                name = bindings.name_of(use.origins()[-1], parameter)
+                fixed[name] = plain_repr(bindings.substitute(bindings.expand(value), _spelled))
+                if macro := bindings.macro_name(value):
+                    macros[name] = macro
+    return Recipe(bindings.operative_text(), fixed, macros)
+
+
+def _spelled(reference: Any) -> str:
+    """One spelling for a reference, however the user abbreviated it."""
+    return "@" + "/".join(filter(None, reference.config_key)) + "()" * reference.evaluate

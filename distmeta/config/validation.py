@@ -1,0 +1,55 @@
+"""Finds the mistakes that gin lets through: unused settings, missing ones and wrong types."""
+
+import difflib
+from collections.abc import Iterable
+
+import gin
+
+from distmeta import checks
+from distmeta.config import bindings
+from distmeta.config.bindings import MACRO, ROOT, Setting
+from distmeta.errors import InputError
+
+
+def check_used(settings: Iterable[Setting]) -> None:
+    """Refuses any of these settings that nothing refers to."""
+    live = bindings.live_keys()
+    for key, parameter in settings:
+        if key in live:
+            continue
+        scope, selector = key
+        name = bindings.name_of(key, parameter)
+        if selector == MACRO:
+            macros = sorted(scope for scope, selector in live if scope and selector == MACRO)
+            close = difflib.get_close_matches(name.upper(), macros, n=1, cutoff=0.7)
+            hint = f"Did you mean {close[0]}?" if close else f"It uses {', '.join(macros)}."
+            raise InputError(f"The macro {name} is set, but nothing in the recipe uses it. {hint}")
+        unused = f"the scope {scope!r}" if ("", selector) in live else f"@{selector}"
+        raise InputError(f"{name} is set, but nothing in the recipe refers to {unused}.")
+
+
+def check_values() -> None:
+    """Checks that every setting in use has a value, and one that fits its annotation."""
+    uses = bindings.uses()
+    for use in uses:
+        if use.selector == MACRO and not use.bindings():
+            name = "/".join(use.scopes)
+            raise InputError(f"The macro {name} is used but never set. Add -p '{name}=...'.")
+    for use in uses:
+        if use.selector.startswith("gin."):
+            continue
+        key, bound = use.origins()[-1], use.bindings()
+        if use.selector == ROOT and not bound:
+            raise InputError("The config defines no experiment. Name a shipped recipe first.")
+        try:
+            hints = checks.annotations(bindings.target(use.selector))
+        except NameError:  # Annotations may name types that exist only for a type checker.
+            hints = {}
+        for parameter, raw in bound.items():
+            name = bindings.macro_name(raw) or bindings.name_of(key, parameter)
+            value = bindings.expand(raw)
+            if value is gin.REQUIRED:
+                raise InputError(f"{name} has no default. Add -p '{name}=...'.")
+            # What a reference stands for is only known, and checked, once it is called.
+            if parameter in hints and not bindings.references(value):
+                checks.check(name, value, hints[parameter])

@@ -1,0 +1,198 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from distmeta import cli
+from distmeta.config.recipes import shipped
+from tests import samples
+from tests.samples import overrides
+
+SHORT = overrides(STEPS=6, TASKS=3, LOG_EVERY=2, EVAL_EVERY=3, EVAL_EPISODES=4)
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("finished")
+    assert cli.run(["train", "sinusoid_maml", "--workdir", str(workdir), *SHORT]) == 0
+    return workdir
+
+
+@pytest.fixture
+def workdir(finished, tmp_path):
+    return shutil.copytree(finished, tmp_path / "run")
+
+
+@pytest.mark.parametrize("recipe", shipped())
+def test_each_recipe_runs_and_its_saved_config_repeats_it(recipe, command, tmp_path, request):
+    options = SHORT
+    if not recipe.startswith("sinusoid"):
+        data = request.getfixturevalue(f"{recipe.partition('_')[0]}_path")
+        options = [*SHORT, "--data", data, *overrides(FILTERS=4, QUERIES=1, IMAGE_SIZE=16)]
+    status, out, _ = command("train", recipe, "--workdir", tmp_path / "a", *options)
+    assert (status, "4 test episodes, inductive" in out) == (0, True)
+    assert command("train", tmp_path / "a/config.gin", "--workdir", tmp_path / "b")[0] == 0
+    first, second = (samples.result_of(tmp_path / name) | {"train_seconds": 0} for name in "ab")
+    assert first == second
+    assert (tmp_path / "a/config.gin").read_text() == (tmp_path / "b/config.gin").read_text()
+
+
+def test_the_run_directory_holds_what_the_docs_promise(finished):
+    assert samples.result_of(finished).keys() >= {
+        *("step", "split", "episodes", "protocol", "metrics", "baselines"),
+        *("train_seconds", "params_sha256"),
+    }
+    assert samples.logged(finished)[0].keys() >= {"loss", "mse", "grad_norm", "tasks_per_second"}
+    assert samples.saved_steps(finished) == [3, 6]
+    assert (finished / "adaptation.png").read_bytes().startswith(b"\x89PNG")
+    assert json.loads((finished / "attempts.jsonl").read_text()).keys() >= {
+        *("versions", "commit", "topology", "data")
+    }
+
+
+def test_eval_repeats_the_result_takes_overrides_and_writes_nothing(command, finished):
+    before = samples.contents(finished)
+    assert json.loads(command("eval", finished, "--json")[1]) == samples.result_of(finished)
+    options = "--split", "val", "--episodes", 9, *overrides(INNER_STEPS=2, SHOTS=20)
+    result = json.loads(command("eval", finished, "--json", *options)[1])
+    assert (result["split"], result["episodes"], len(result["by_inner_step"]["mse"])) == (
+        "val",
+        9,
+        3,
+    )
+    assert samples.contents(finished) == before
+
+
+def test_eval_refuses_other_weights_and_another_class_split(command, omniglot_path, tmp_path):
+    data = shutil.copytree(omniglot_path, tmp_path / "data", ignore=lambda *_: ["splits"])
+    options = "--data", data, *SHORT, *overrides(WAYS=2, FILTERS=2, IMAGE_SIZE=4, STEPS=1)
+    assert command("train", "omniglot_maml", "--workdir", tmp_path / "run", *options)[0] == 0
+    assert samples.result_of(tmp_path / "run")["class_split"] == "seed 0"
+    for override, message in (
+        ("DATA_SEED=1", "may have been trained on"),
+        ("FILTERS=3", "not fit"),
+    ):
+        status, _, err = command("eval", tmp_path / "run", "-p", override)
+        assert (status, message in err) == (2, True)
+
+
+def test_raising_steps_keeps_the_schedule_and_the_config_still_repeats(command, workdir, tmp_path):
+    for steps in (9, 12):
+        changes = overrides(STEPS=steps, LOG_EVERY=3, CHECKPOINT_EVERY=4)
+        assert command("train", "sinusoid_maml", "--workdir", workdir, *SHORT, *changes)[0] == 0
+    assert "decay_steps = 6\n" in (workdir / "config.gin").read_text()
+    assert [line["step"] for line in samples.logged(workdir)] == [2, 4, 6, 9, 12]
+    assert command("train", workdir / "config.gin", "--workdir", tmp_path / "again")[0] == 0
+    digests = {samples.result_of(w)["params_sha256"] for w in (workdir, tmp_path / "again")}
+    assert len(digests) == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["-p", "SHOT=3"], "Did you mean SHOTS?"),
+        (["-p", "WAYS=3"], "macro WAYS is set, but nothing in the recipe uses it"),
+        (["-p", "maml.iner_rate=1"], "iner_rate"),
+        (["-p", "mammal.inner_rate=1"], "mammal"),
+        (["-p", "MODEL=@Conv5()"], "Conv5"),
+        (["-p", "trian/maml.inner_rate=1"], "the scope 'trian'"),
+        (["-p", "optax.sgd.momentum=0.9"], "refers to @optax.sgd"),
+        (["-p", "STEPS='ten'"], "STEPS must be a whole number"),
+        (["-p", "STEPS=1e3"], "STEPS must be a whole number"),
+        (["-p", "TASKS=0"], "TASKS must be a whole number from 1"),
+        (["-p", "SHOTS=True"], "SHOTS must be a whole number"),
+        (["-p", "TRANSDUCTIVE='no'"], "TRANSDUCTIVE must be True or False"),
+        (["-p", "TRANSDUCTIVE=true"], "Did you mean -p 'TRANSDUCTIVE=True'?"),
+        (["-p", "maml.mode=reverse"], """Did you mean -p 'maml.mode="reverse"'?"""),
+        (["-p", "maml.mode='revers'"], "must be 'mixed' or 'reverse'"),
+        (["-p", "OUTER_RATE='fast'"], "OUTER_RATE must be"),
+        (["-p", "MLP.hidden=[40, 'x']"], "MLP.hidden must be a list"),
+        (["-p", "MLP.hidden=[40, 0]"], "MLP.hidden must be a list"),
+        (["-p", "MLP.hidden=[40,"], "MLP.hidden"),
+        (["-p", "Experiment.optimizer=@optax.adam"], "Experiment.optimizer must be"),
+        (["-p", "Experiment.optimizer=@optax.sgd()"], "learning_rate"),
+        (["-p", "STEPS=%STPS"], "STPS is used but never set"),
+        (["-p", "STEPS=%STEPS"], "in terms of itself"),
+        (["-p", "STEPS"], "takes NAME=VALUE"),
+        (["-p", "DEVICES_PER_TASK=3"], "does not divide"),
+        (["-p", "OUTPUTS=2"], "each target has shape [1]"),
+        (["--data", "somewhere"], "takes no --data"),
+        (["--coordinator", "127.0.0.1:1"], "go together"),
+        (["-p", "SHOTS=6", "-p", "optax.adam.b1=0.5"], "SHOTS: was 5, now 6"),
+        (["-p", "optax.adam.b1=0.5"], "optax.adam.b1: was 0.9, now 0.5"),
+        (["-p", "STEPS=5"], "may only rise"),
+    ],
+)
+def test_a_mistake_exits_2_with_one_message_and_harms_nothing(
+    command, finished, arguments, message
+):
+    before = samples.contents(finished)
+    status, out, err = command("train", "sinusoid_maml", "--workdir", finished, *SHORT, *arguments)
+    assert (status, out, err.count("distmeta: error:")) == (2, "", 1)
+    assert message in err
+    assert samples.contents(finished) == before
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--data", "/no/such/folder"], "/no/such/folder does not exist"),
+        (["-p", "WAYS=6"], "WAYS is 6"),
+        (["-p", "SHOTS=6"], "SHOTS + QUERIES is 6 + 1"),
+        (["-p", "POOL='mean'"], "POOL must be 'max' or 'stride'"),
+        (["omniglot_mamal"], "Did you mean omniglot_maml?"),
+    ],
+)
+def test_a_mistake_in_a_new_run_creates_nothing(
+    command, omniglot_path, tmp_path, arguments, message
+):
+    options = "--workdir", tmp_path / "run", "--data", omniglot_path
+    status, _, err = command("train", *options, "omniglot_maml", *arguments)
+    assert (status, message in err, list(tmp_path.iterdir())) == (2, True, [])
+
+
+def test_a_dry_run_prints_the_config_and_writes_nothing(command, tmp_path):
+    status, out, _ = command("train", "sinusoid_maml", "--workdir", tmp_path / "run", "--dry-run")
+    assert (status, "TASKS = 25" in out, list(tmp_path.iterdir())) == (0, True, [])
+
+
+def test_a_users_recipe_can_include_import_scope_and_displace(command, tmp_path):
+    (tmp_path / "my_actions.py").write_text(
+        "import gin, pathlib\n"
+        "@gin.configurable\n"
+        "def touch(step, meta, folder: str):\n"
+        "    pathlib.Path(folder, f'seen-{step}').touch()\n"
+    )
+    recipe = f"""
+import my_actions
+include "sinusoid_maml.gin"
+touch.folder = {str(tmp_path)!r}  # é
+Action.function = @touch
+Action.every = @listed/Every()
+listed/Every.at = [5]
+Experiment.actions = [@Action()]
+Experiment.optimizer = @chain()
+chain.transformations = [@optax.clip_by_global_norm(), @optax.sgd()]
+optax.clip_by_global_norm.max_norm = 1
+optax.sgd.learning_rate = 0.01
+"""
+    path, run = tmp_path / "mine.gin", tmp_path / "run"
+    path.write_text(recipe, encoding="utf-8-sig", newline="\r\n")
+    assert command("train", path, "--workdir", run, *SHORT)[0] == 0
+    assert [p.name for p in tmp_path.glob("seen-*")] == ["seen-5"]
+    config = (run / "config.gin").read_text()
+    assert ("touch.folder" in config, "adam" in config) == (True, False)
+
+    for line, message in (("STEPZ = 1", "STEPZ"), ("touch.folder = 3", "must be a string")):
+        path.write_text(recipe + line, encoding="utf-8")
+        status, _, err = command("train", path, "--workdir", run, *SHORT)
+        assert (status, message in err) == (2, True)
+
+
+def test_recipes_are_listed_without_loading_jax():
+    command = [sys.executable, "-X", "importtime", "-m", "distmeta", "recipes"]
+    listing = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert [line.split()[0] for line in listing.stdout.splitlines()] == list(shipped())
+    assert " jax\n" not in listing.stderr

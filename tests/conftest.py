@@ -1,0 +1,48 @@
+import os
+
+# Before JAX loads: no accelerator, no cluster, no cloud look-ups. Child processes inherit these.
+os.environ |= {"JAX_PLATFORMS": "cpu", "NO_GCE_CHECK": "true"}
+for name in [name for name in os.environ if name.startswith(("SLURM_", "TPU_", "MEGASCALE_"))]:
+    del os.environ[name]
+
+import hypothesis  # noqa: E402
+import jax  # noqa: E402
+import pytest  # noqa: E402
+
+from distmeta import cli  # noqa: E402
+from tests import samples  # noqa: E402
+
+jax.config.update("jax_num_cpu_devices", 8)
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """One cache for the whole suite, so that a program is compiled once."""
+    base = tmp_path_factory.getbasetemp()
+    cache = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
+    os.environ["DISTMETA_CACHE"] = str(cache)
+    jax.config.update("jax_compilation_cache_dir", str(cache / "compiled"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+@pytest.fixture(scope="session")
+def omniglot_path(tmp_path_factory):
+    return samples.write_omniglot(tmp_path_factory.mktemp("omniglot"))
+
+
+@pytest.fixture(scope="session")
+def cifar_path(tmp_path_factory):
+    return samples.write_cifar(tmp_path_factory.mktemp("cifar"))
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs `distmeta ...` in this process, giving its status, standard output and errors."""
+
+    def run(*arguments):
+        status = cli.run([str(argument) for argument in arguments])
+        return status, *capsys.readouterr()
+
+    return run
