@@ -1,0 +1,1 @@
+"""Times distmeta beside other implementations of second-order MAML."""

@@ -1,0 +1,151 @@
+"""Second-order MAML with higher, TorchOpt, `torch.func` and `torch.compile`."""
+
+import functools
+from collections.abc import Callable
+
+import higher
+import numpy as np
+import torch
+import torchopt
+from torch import Tensor, nn
+from torch.nn import functional
+
+from tools.benchmark.peer import Peer
+from tools.benchmark.workloads import OUTER_RATE, Batch, Weights, Workload
+
+Tensors = tuple[Tensor, ...]
+Params = dict[str, Tensor]
+Backward = Callable[[Tensors], None]  # Leaves a batch's mean meta-gradient in `.grad`.
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+class Network(nn.Module):
+    """The workload's MLP or Conv4, holding the given weights."""
+
+    def __init__(self, workload: Workload, weights: Weights, layout: torch.memory_format):
+        super().__init__()
+        self.pool, self.layout = workload.pool, layout
+        for name, array in weights.items():
+            tensor = torch.tensor(array).permute(torch_axes(array.ndim)).contiguous()
+            if tensor.ndim == 4:
+                tensor = tensor.contiguous(memory_format=layout)
+            self.register_parameter(name, nn.Parameter(tensor))
+
+    def forward(self, x: Tensor) -> Tensor:
+        get = functools.partial(getattr, self)
+        if self.pool is None:
+            for i in range(2):
+                x = functional.linear(x, get(f"dense_{i}/kernel"), get(f"dense_{i}/bias")).relu()
+        else:
+            for i in range(4):
+                stride = 2 if self.pool == "stride" else 1
+                x = functional.conv2d(x, get(f"block_{i}/kernel"), stride=stride, padding=1)
+                scale, bias = get(f"block_{i}/scale"), get(f"block_{i}/bias")
+                x = functional.batch_norm(x, None, None, scale, bias, training=True)
+                x = (functional.max_pool2d(x, 2) if self.pool == "max" else x).relu()
+            x = x.permute(0, 2, 3, 1).flatten(1) if self.pool == "max" else x.mean((2, 3))
+        return functional.linear(x, get("head/kernel"), get("head/bias"))
+
+
+def torch_axes(rank: int) -> tuple[int, ...]:
+    """The permutation from flax's kernel layout to PyTorch's."""
+    return {1: (0,), 2: (1, 0), 4: (3, 2, 0, 1)}[rank]
+
+
+def loss(outputs: Tensor, y: Tensor) -> Tensor:
+    if y.is_floating_point():
+        return functional.mse_loss(outputs, y)
+    return functional.cross_entropy(outputs, y)
+
+
+def with_higher(network: Network, workload: Workload) -> Backward:
+    inner = torch.optim.SGD(network.parameters(), lr=workload.inner_rate)
+
+    def backward(batch: Tensors) -> None:
+        for support_x, support_y, query_x, query_y in zip(*batch, strict=True):
+            with higher.innerloop_ctx(network, inner, copy_initial_weights=False) as (copy, sgd):
+                for _ in range(workload.inner_steps):
+                    sgd.step(loss(copy(support_x), support_y))
+                (loss(copy(query_x), query_y) / workload.tasks).backward()
+
+    return backward
+
+
+def with_torchopt(network: Network, workload: Workload) -> Backward:
+    inner = torchopt.MetaSGD(network, lr=workload.inner_rate)
+
+    def backward(batch: Tensors) -> None:
+        start = torchopt.extract_state_dict(network, by="reference")
+        for support_x, support_y, query_x, query_y in zip(*batch, strict=True):
+            for _ in range(workload.inner_steps):
+                inner.step(loss(network(support_x), support_y))
+            (loss(network(query_x), query_y) / workload.tasks).backward()
+            torchopt.recover_state_dict(network, start)
+
+    return backward
+
+
+def with_func(network: Network, workload: Workload, *, vmap: bool, compiled: bool) -> Backward:
+    def loss_at(params: Params, x: Tensor, y: Tensor) -> Tensor:
+        return loss(torch.func.functional_call(network, params, (x,)), y)
+
+    def task_loss(params: Params, *task: Tensor) -> Tensor:
+        for _ in range(workload.inner_steps):
+            gradient = torch.func.grad(loss_at)(params, *task[:2])
+            params = {k: params[k] - workload.inner_rate * gradient[k] for k in params}
+        return loss_at(params, *task[2:]) / workload.tasks
+
+    def batch_loss(params: Params, *batch: Tensor) -> Tensor:
+        return torch.func.vmap(functools.partial(task_loss, params))(*batch).sum()
+
+    gradient = torch.func.grad(batch_loss if vmap else task_loss)
+    if compiled:
+        gradient = torch.compile(gradient, fullgraph=True)
+
+    def backward(batch: Tensors) -> None:
+        params = {name: p.detach() for name, p in network.named_parameters()}
+        for part in [batch] if vmap else zip(*batch, strict=True):
+            grads = gradient(params, *part)
+            for name, p in network.named_parameters():
+                p.grad = grads[name] if p.grad is None else p.grad.add_(grads[name])
+
+    return backward
+
+
+METHODS: dict[str, Callable[[Network, Workload], Backward]] = {
+    "higher": with_higher,
+    "TorchOpt": with_torchopt,
+    "torch.func": functools.partial(with_func, vmap=True, compiled=False),
+    "torch.compile": functools.partial(with_func, vmap=False, compiled=True),
+    "torch.compile(vmap)": functools.partial(with_func, vmap=True, compiled=True),
+}
+
+
+def build(method: str, workload: Workload, weights: Weights, *, channels_last: bool) -> Peer:
+    torch.backends.cudnn.allow_tf32 = False  # Every contender computes in float32.
+    torch.backends.cudnn.benchmark = True
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    network = Network(workload, weights, layout).to(DEVICE)
+    backward = METHODS[method](network, workload)
+    optimizer = torch.optim.Adam(network.parameters(), lr=OUTER_RATE, fused=True)
+
+    def load(batch: Batch) -> Tensors:
+        tensors = [torch.tensor(array, device=DEVICE) for array in batch]
+        tensors = [t.permute(0, 1, 4, 2, 3) if t.ndim == 5 else t for t in tensors]
+        return tuple(t if channels_last else t.contiguous() for t in tensors)
+
+    def gradient(batch: Tensors) -> Weights:
+        optimizer.zero_grad()
+        backward(batch)
+        return {
+            name: p.grad.cpu().numpy().transpose(np.argsort(torch_axes(p.ndim))).copy()
+            for name, p in network.named_parameters()
+        }
+
+    def step(batch: Tensors) -> None:
+        optimizer.zero_grad()
+        backward(batch)
+        optimizer.step()
+
+    return Peer(load, gradient, step, wait=lambda: next(network.parameters()).sum().item())
