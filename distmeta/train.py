@@ -20,7 +20,7 @@ from distmeta.runtime.metric_log import MetricLog
 from distmeta.runtime.periodic import ActionRunner, Trigger
 from distmeta.runtime.plan import Plan, make_plan
 from distmeta.runtime.progress import Progress, brief
-from distmeta.runtime.run_directory import Recipe
+from distmeta.runtime.run_directory import NO_RECIPE, Recipe
 from distmeta.runtime.state import State
 from distmeta.runtime.step import lower_steps
 from distmeta.runtime.stepper import Stepper
@@ -32,7 +32,7 @@ _PROFILED_STEPS = 5
 
 
 def meta_train(
-    experiment: Experiment, workdir: epath.PathLike, recipe: Recipe | None = None
+    experiment: Experiment, workdir: epath.PathLike, recipe: Recipe = NO_RECIPE
 ) -> results.Run:
     """Trains, or resumes the run in `workdir`, then tests the checkpoint that validated best.
 

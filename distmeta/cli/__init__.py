@@ -24,7 +24,7 @@ def run(arguments: Sequence[str]) -> int:
         options.run(options)
     except DistmetaError as error:
         prefix = "" if isinstance(error, Preempted) else "error: "
-        print(f"distmeta: {prefix}{error.message}", file=sys.stderr)
+        sys.stderr.write(f"distmeta: {prefix}{error.message}\n")  # In one piece, as hosts share it.
         return error.exit_status
     return 0
 

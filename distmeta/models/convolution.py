@@ -15,7 +15,7 @@ from distmeta.models.trilinear import Shape, trilinear
 _nhwc = functools.partial(jax.lax.conv_general_dilated, dimension_numbers=("NHWC", "HWIO", "NHWC"))
 
 # From this many outputs an image, the kernel gradient takes one image at a time to stay in cache.
-_LARGE_IMAGE = 10_000
+_LARGE_IMAGE = 5_000
 
 
 def convolve(x: jax.Array, kernel: jax.Array, stride: int = 1) -> jax.Array:

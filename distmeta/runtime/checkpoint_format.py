@@ -1,13 +1,15 @@
 """One checkpoint: an Orbax folder of named arrays, with a format version and a digest."""
 
+import contextlib
 import hashlib
 import json
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 from etils import epath
-from orbax.checkpoint import v1 as ocp
 
 from distmeta.errors import InputError
 from distmeta.learner import PyTree
@@ -40,19 +42,25 @@ def sha256(arrays: dict[str, np.ndarray]) -> str:
     return digest.hexdigest()
 
 
-def write_async(path: epath.Path, saved: Saved) -> ocp.AsyncResponse:
+def write_async(path: epath.Path, saved: Saved) -> Callable[[], None]:
+    """Starts to write. Returns a function that waits for the end, and raises any failure."""
     arrays = {name: x for name, x in saved.arrays.items() if x.size}  # Orbax refuses empty ones.
     record = {"format": FORMAT, "sha256": sha256(arrays), "train_seconds": saved.train_seconds}
-    with _alone():
-        items = {"state": arrays, "record": {**record, "check": _check(record)}}
-        return ocp.save_checkpointables_async(path, items)
+    checkpointer = _checkpointer()
+    items = ocp.args.Composite(
+        state=ocp.args.PyTreeSave(arrays),
+        record=ocp.args.JsonSave({**record, "check": _check(record)}),
+    )
+    checkpointer.save(path, args=items)
+    return checkpointer.close
 
 
 def read(path: epath.Path) -> Saved:
     """Reads and verifies a checkpoint. Orbax itself would not notice a flipped bit."""
     try:
-        with _alone():
-            items = ocp.load_checkpointables(path)
+        wanted = ocp.args.Composite(state=ocp.args.PyTreeRestore(), record=ocp.args.JsonRestore())
+        with contextlib.closing(_checkpointer()) as checkpointer:
+            items = checkpointer.restore(path, args=wanted)
         record = dict(items["record"])
         intact = record.pop("check") == _check(record)
         if intact and record["format"] > FORMAT:
@@ -89,9 +97,24 @@ def _check(record: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()
 
 
-def _alone() -> ocp.Context:
-    """Has Orbax work on this host only, so that it never waits for a host that has died."""
-    context = ocp.Context()
-    context.multiprocessing.primary_host = jax.process_index()
-    context.multiprocessing.active_processes = {jax.process_index()}
-    return context
+def _checkpointer() -> ocp.AsyncCheckpointer:
+    """One that works on this host alone, so that it never waits for a host that has died.
+
+    Orbax's v1 functions cannot do that: they involve every host, whatever their options say.
+    """
+    host = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(
+        primary_host=host, active_processes={host}, barrier_sync_key_prefix=f"host{host}"
+    )
+    handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
+    state = ocp.PyTreeCheckpointHandler(use_zarr3=True, multiprocessing_options=alone)
+    record = ocp.JsonCheckpointHandler(multiprocessing_options=alone)
+    for arguments in (ocp.args.PyTreeSave, ocp.args.PyTreeRestore):
+        handlers.add("state", arguments, state)
+    for arguments in (ocp.args.JsonSave, ocp.args.JsonRestore):
+        handlers.add("record", arguments, record)
+    composite = ocp.CompositeCheckpointHandler(
+        handler_registry=handlers,
+        composite_options=ocp.CompositeOptions(multiprocessing_options=alone),
+    )
+    return ocp.AsyncCheckpointer(composite, multiprocessing_options=alone)

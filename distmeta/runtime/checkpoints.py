@@ -7,10 +7,10 @@ import itertools
 import json
 import logging
 import math
+from collections.abc import Callable
 
 import numpy as np
 from etils import epath
-from orbax.checkpoint import v1 as ocp
 
 from distmeta.errors import DistmetaError
 from distmeta.runtime import checkpoint_format, hosts
@@ -27,7 +27,7 @@ class Checkpoints:
         self._folder = run_directory / "checkpoints"
         self._keep = keep
         self._writes = keep is not None and hosts.is_leader()
-        self._pending: tuple[int, ocp.AsyncResponse] | None = None
+        self._pending: tuple[int, Callable[[], None]] | None = None
 
     def latest(self) -> tuple[int, Saved] | None:
         """The step and content of the newest checkpoint that is intact."""
@@ -77,9 +77,9 @@ class Checkpoints:
 
     def _finish_writing(self) -> None:
         if self._pending is not None:
-            (step, response), self._pending = self._pending, None
+            (step, finish), self._pending = self._pending, None
             try:
-                response.result()
+                finish()
             except Exception as error:  # TensorStore reports a full disk as a ValueError.
                 raise DistmetaError(
                     f"Could not save step {step} in {self._folder}: {str(error)[:300]}\n"

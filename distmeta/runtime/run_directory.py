@@ -1,7 +1,6 @@
 """Claims a run directory for an attempt, after checking that it holds the same experiment."""
 
 import contextlib
-import dataclasses
 import datetime
 import importlib.metadata
 import platform
@@ -9,7 +8,7 @@ import subprocess
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from etils import epath
@@ -24,13 +23,15 @@ from distmeta.runtime.storage import is_remote, read_lines, to_json, write_whole
 _LIBRARIES = ("distmeta", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "numpy")
 
 
-@dataclasses.dataclass(frozen=True)
-class Recipe:
-    """The config that an experiment was built from."""
+class Recipe(NamedTuple):
+    """The config that an experiment was built from. It is empty for one built in Python."""
 
     text: str
-    bindings: Mapping[str, str]  # Those that must not change on resume, with their values.
-    macros: Mapping[str, str]  # The name under which a user sets a binding, where there is one.
+    bindings: dict[str, str]  # Those that must not change on resume, with their values.
+    macros: dict[str, str]  # The name under which a user sets a binding, where there is one.
+
+
+NO_RECIPE = Recipe("", {}, {})
 
 
 def attempts(path: epath.Path) -> list[dict[str, Any]]:
@@ -40,7 +41,7 @@ def attempts(path: epath.Path) -> list[dict[str, Any]]:
     return read_lines(path / "attempts.jsonl") if saved or (path / "result.json").exists() else []
 
 
-def check_fits(path: epath.Path, plan: Plan, recipe: Recipe | None) -> None:
+def check_fits(path: epath.Path, plan: Plan, recipe: Recipe) -> None:
     """Refuses a directory that holds another experiment's work, or somebody else's files."""
     if not is_remote(path) and not next(p for p in (path, *path.parents) if p.exists()).is_dir():
         raise InputError(f"{path} cannot be a run directory, as a file is in the way.")
@@ -54,8 +55,7 @@ def check_fits(path: epath.Path, plan: Plan, recipe: Recipe | None) -> None:
     if not (earlier := attempts(path)):
         return
     last, steps = earlier[-1], plan.experiment.steps
-    changes = _differences(last["bindings"], recipe.bindings, recipe.macros) if recipe else {}
-    changes = changes or _differences(last["settings"], plan.experiment.settings(), {})
+    changes = _changes(last, plan.experiment.settings(), recipe)
     if steps < last["steps"]:
         changes["STEPS (may only rise)"] = last["steps"], steps
     if changes:
@@ -67,7 +67,7 @@ def check_fits(path: epath.Path, plan: Plan, recipe: Recipe | None) -> None:
 
 
 @contextlib.contextmanager
-def claimed(path: epath.Path, plan: Plan, recipe: Recipe | None) -> Iterator[None]:
+def claimed(path: epath.Path, plan: Plan, recipe: Recipe) -> Iterator[None]:
     """Locks the directory, having checked that all hosts mean the same run in the same place."""
     _check_hosts_agree(plan, recipe)
     with contextlib.ExitStack() as stack:
@@ -85,7 +85,7 @@ def claimed(path: epath.Path, plan: Plan, recipe: Recipe | None) -> Iterator[Non
         yield
 
 
-def record_attempt(path: epath.Path, plan: Plan, recipe: Recipe | None, step: int) -> None:
+def record_attempt(path: epath.Path, plan: Plan, recipe: Recipe, step: int) -> None:
     experiment = plan.experiment
     if not hosts.is_leader():
         return
@@ -108,31 +108,34 @@ def record_attempt(path: epath.Path, plan: Plan, recipe: Recipe | None, step: in
             "digest": experiment.data.digest,
         },
         "settings": experiment.settings(),
-        "bindings": dict(recipe.bindings) if recipe else {},
+        "bindings": recipe.bindings,
     }
     write_whole(path / "attempts.jsonl", "".join(map(to_json, [*attempts(path), attempt])))
-    if recipe:
+    if recipe.text:
         write_whole(path / "config.gin", recipe.text)
     if step < experiment.steps:
         for outdated in ("result.json", "adaptation.png"):
             (path / outdated).unlink(missing_ok=True)
 
 
-def _differences(
-    before: Mapping[str, str], now: Mapping[str, str], macros: Mapping[str, str]
+def _changes(
+    before: Mapping[str, Mapping[str, str]], settings: Mapping[str, str], recipe: Recipe
 ) -> dict[str, tuple[Any, Any]]:
-    # A setting that only one side has belongs to a part that was swapped, which is itself listed.
-    changed = [name for name in now if before.get(name, now[name]) != now[name]]
-    return {macros.get(name, name): (before[name], now[name]) for name in changed}
+    """The old and new value of each setting that differs, under its gin name if it has one."""
+    for old, new in ((before["bindings"], recipe.bindings), (before["settings"], settings)):
+        # One that only one side has belongs to a part that was swapped, which is itself listed.
+        if changed := [name for name in new if old.get(name, new[name]) != new[name]]:
+            return {recipe.macros.get(name, name): (old[name], new[name]) for name in changed}
+    return {}
 
 
-def _check_hosts_agree(plan: Plan, recipe: Recipe | None) -> None:
+def _check_hosts_agree(plan: Plan, recipe: Recipe) -> None:
     experiment = plan.experiment
     own = {name: plain_repr(getattr(experiment, name)) for name in sorted(MAY_CHANGE)}
-    own |= {**experiment.settings(), **(recipe.bindings if recipe else {})}
-    leader = hosts.exchange(own)[0]
+    own |= experiment.settings()
+    leader = hosts.exchange({"settings": own, "bindings": recipe.bindings})[0]
     with hosts.together():
-        if changes := _differences(leader, own, recipe.macros if recipe else {}):
+        if changes := _changes(leader, own, recipe):
             listing = "".join(f"\n  {name}: {a} against {b}" for name, (a, b) in changes.items())
             raise InputError(
                 f"Hosts 0 and {jax.process_index()} differ in their config or data:{listing}"

@@ -72,6 +72,8 @@ def over_slots(slots: Slots, function: Callable, out_specs: PyTree) -> Callable:
         shape = (slots.chunks, slots.width)
         return function(shared, jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), per_slot))
 
+    if slots.mesh.shape[TASKS] == 1 < slots.mesh.shape[WITHIN]:
+        return on_row  # XLA cannot partition a `shard_map` whose only manual axis has size 1.
     return jax.shard_map(
         on_row,
         mesh=slots.mesh,
@@ -87,10 +89,9 @@ def over_chunk(slots: Slots, function: Callable, tasks: PyTree, *others: PyTree)
     """Vectorises `function(task, *others)` over a chunk, with each task's examples sharded."""
 
     def shard(x: jax.Array) -> jax.Array:
-        spec = PartitionSpec(None, WITHIN)
-        return jax.lax.with_sharding_constraint(x, spec) if x.ndim > 1 else x
+        return _constrain(slots, x, PartitionSpec(None, WITHIN)) if x.ndim > 1 else x
 
-    arguments = (jax.tree.map(shard, tasks) if slots.mesh.shape[WITHIN] > 1 else tasks, *others)
+    arguments = (jax.tree.map(shard, tasks), *others)
     if slots.width > 1:
         return jax.vmap(function)(*arguments)
     # Even a vmap of one would turn convolutions into batched ones, which are slower.
@@ -150,7 +151,7 @@ def _average(objective: Objective, slots: Slots, shared: PyTree, chunks: PyTree)
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.minimum(numbers, slots.tasks - 1))
 
         def total(x: jax.Array) -> jax.Array:
-            x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+            x = _widened(jnp.asarray(x))
             if slots.total > slots.tasks:
                 x = jnp.where(numbers.reshape(-1, *[1] * (x.ndim - 1)) < slots.tasks, x, 0)
             return x.sum(0)
@@ -166,7 +167,10 @@ def _average(objective: Objective, slots: Slots, shared: PyTree, chunks: PyTree)
         gradient, outcome = (differentiate if objective.returns_loss else contributions)(
             meta.params
         )
-        gradient = jax.tree.map(_sharded_like_weights(slots), gradient)
+        gradient = jax.tree.map(
+            lambda g: _constrain(slots, _widened(g), weight_sharding(slots.mesh, g.shape).spec),
+            gradient,
+        )
         gradient = trained_part(objective, meta.params, gradient)
         return (
             gradient,
@@ -182,20 +186,26 @@ def _average(objective: Objective, slots: Slots, shared: PyTree, chunks: PyTree)
     if slots.mesh.shape[WITHIN] == 1:
         flat, unravel = ravel_pytree(sums)  # So that a step holds a single all-reduce.
         sums = unravel(jax.lax.psum(flat, TASKS))
-    else:
+    elif slots.mesh.shape[TASKS] > 1:
         sums = jax.lax.psum(sums, TASKS)
     means = jax.tree.map(lambda x: x / slots.tasks, sums)
     return means, jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), carries)
 
 
-def _sharded_like_weights(slots: Slots) -> Callable[[jax.Array], jax.Array]:
-    def constrain(x: jax.Array) -> jax.Array:
-        x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
-        if slots.mesh.shape[WITHIN] == 1:
-            return x
-        return jax.lax.with_sharding_constraint(x, weight_sharding(slots.mesh, x.shape).spec)
+def _constrain(slots: Slots, x: jax.Array, spec: PartitionSpec) -> jax.Array:
+    """Tells XLA how the devices of a row share an array."""
+    rows, per_task = slots.mesh.devices.shape
+    if per_task == 1:
+        return x
+    # Inside a `shard_map`, the mesh is implied.
+    return jax.lax.with_sharding_constraint(
+        x, spec if rows > 1 else NamedSharding(slots.mesh, spec)
+    )
 
-    return constrain
+
+def _widened(x: jax.Array) -> jax.Array:
+    """Sums are taken in float32 at least."""
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
 def _zeros(shapes: PyTree) -> PyTree:

@@ -38,7 +38,7 @@ def test_all_kinds_of_array_come_back_exactly(tmp_path):
         "n": (np.array(3, "i4"), ()),
     }
     path = epath.Path(tmp_path / "1")
-    checkpoint_format.write_async(path, Saved(named_arrays(tree), 1.5)).result()
+    checkpoint_format.write_async(path, Saved(named_arrays(tree), 1.5))()
     saved = checkpoint_format.read(path)
     assert repr(unflatten(saved, tree)) == repr(dict(sorted(tree.items())))
     with pytest.raises(InputError, match=r"half: saved bfloat16\[3\], now float64\[3\]"):

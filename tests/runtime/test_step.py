@@ -52,7 +52,7 @@ def task_by_task():
 
 @pytest.mark.parametrize(
     ("devices", "chunk", "per_task"),
-    [(1, 2, 1), (2, 1, 1), (3, 1, 1), (8, 1, 1), (4, 1, 2), (4, 3, 2)],
+    [(1, 2, 1), (2, 1, 1), (3, 1, 1), (8, 1, 1), (4, 1, 2), (2, 3, 2)],
 )
 def test_loss_and_gradient_do_not_depend_on_the_mesh(task_by_task, devices, chunk, per_task):
     experiment = conv_experiment(optimizer=optax.trace(0), chunk=chunk, devices_per_task=per_task)
