@@ -1,0 +1,1 @@
+"""Runs distmeta on Cloud TPU queued resources."""
