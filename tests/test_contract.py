@@ -13,7 +13,7 @@ from tests import samples, toys
 class WithDropout(nn.Module):
     @nn.compact
     def __call__(self, x, train):
-        x = nn.BatchNorm(use_running_average=not train)(nn.Dense(8, use_bias=False)(x))
+        x = nn.BatchNorm(use_running_average=not train)(nn.tanh(nn.Dense(8)(x)))
         return nn.Dense(1)(nn.Dropout(0.2, deterministic=not train)(nn.tanh(x)))
 
 

@@ -67,7 +67,12 @@ def test_eval_repeats_the_result_takes_overrides_and_writes_nothing(command, fin
 
 def test_eval_refuses_other_weights_and_another_class_split(command, omniglot_path, tmp_path):
     data = shutil.copytree(omniglot_path, tmp_path / "data", ignore=lambda *_: ["splits"])
-    options = "--data", data, *SHORT, *overrides(WAYS=2, FILTERS=2, IMAGE_SIZE=4, STEPS=1)
+    options = (
+        "--data",
+        data,
+        *SHORT,
+        *overrides(WAYS=2, FILTERS=2, IMAGE_SIZE=4, POOL="stride", STEPS=1),
+    )
     assert command("train", "omniglot_maml", "--workdir", tmp_path / "run", *options)[0] == 0
     assert samples.result_of(tmp_path / "run")["class_split"] == "seed 0"
     for override, message in (
@@ -140,7 +145,7 @@ def test_a_mistake_exits_2_with_one_message_and_harms_nothing(
     [
         (["--data", "/no/such/folder"], "/no/such/folder does not exist"),
         (["-p", "WAYS=6"], "WAYS is 6"),
-        (["-p", "SHOTS=6"], "SHOTS + QUERIES is 6 + 1"),
+        (["-p", "SHOTS=6"], "SHOTS + QUERIES is 6 + 3"),
         (["-p", "POOL='mean'"], "POOL must be 'max' or 'stride'"),
         (["omniglot_mamal"], "Did you mean omniglot_maml?"),
     ],
