@@ -32,8 +32,13 @@ def check(name: str, value: Any, annotation: Any) -> None:
     """Raises `InputError` unless `value` has the annotated type and lies in its `Range`."""
     options = typing.get_args(annotation) if _is_union(annotation) else (annotation,)
     if not any(_fits(value, option) for option in options):
+        if float in options:  # Optax lists every kind of scalar and array.
+            options = tuple(option for option in options if option in (float, type(None)))
         wanted = " or ".join(dict.fromkeys(_describe(option) for option in options))
-        raise InputError(f"{name} must be {wanted}, but is {value!r:.200}.")
+        hint = (
+            " Call it, by adding ()." if inspect.isclass(value) or inspect.isfunction(value) else ""
+        )
+        raise InputError(f"{name} must be {wanted}, but is {value!r:.200}.{hint}")
 
 
 def check_fields(instance: Any) -> None:

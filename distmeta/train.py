@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import signal
 
 import jax
 import numpy as np
@@ -42,8 +41,7 @@ def meta_train(
     """
     path = resolve(workdir)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(signals.deferring(signal.SIGTERM))
-        stack.enter_context(signals.deferring(signal.SIGINT))
+        stack.enter_context(signals.deferred())
         stack.enter_context(jax.default_matmul_precision(experiment.matmul_precision))
         clock = stack.enter_context(contextlib.closing(hosts.Clock(experiment.stall_seconds)))
 
@@ -53,10 +51,11 @@ def meta_train(
             lowered = lower_steps(plan)
         stack.enter_context(run_directory.claimed(path, plan, recipe))
         checkpoints = Checkpoints(path, experiment.keep_checkpoints)
+        with hosts.together():
+            checkpoints.clear_unfinished()
         state, train_seconds, saved_step = _restore_or_initialise(plan, checkpoints)
         start = step = int(state.step)
         with hosts.together():
-            checkpoints.clear_unfinished()
             run_directory.record_attempt(path, plan, recipe, start)
             metric_log = stack.enter_context(contextlib.closing(MetricLog(path, start)))
         log.info("%s", plan)

@@ -69,6 +69,20 @@ def test_a_signal_saves_and_the_next_attempt_finishes_the_same(tmp_path, unbroke
     assert steps_of(tmp_path, "train") == [2, 4, 6, 8, 10, 12]
 
 
+def test_a_run_stopped_before_its_first_step_does_not_hold_the_directory(tmp_path, unbroken):
+    def interrupting(addresses):
+        os.kill(os.getpid(), signal.SIGTERM)
+        return distmeta.sinusoid(shots=5).sample(addresses)
+
+    with pytest.raises(Preempted, match="step 0"):
+        meta_train(
+            toys.experiment(data=distmeta.Source(name="mistake", sample=interrupting)), tmp_path
+        )
+    assert samples.saved_steps(tmp_path) == [0]
+    result = meta_train(toys.experiment(), tmp_path).result
+    assert result["params_sha256"] == unbroken[1].result["params_sha256"]
+
+
 def test_what_a_crash_logged_past_its_checkpoint_is_dropped(tmp_path):
     with pytest.raises(ZeroDivisionError):
         meta_train(toys.experiment(actions=[Action(lambda *_: 1 / 0, Every(at=[7]))]), tmp_path)

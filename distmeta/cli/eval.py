@@ -29,12 +29,15 @@ def run(options: argparse.Namespace) -> None:
     path = resolve(options.workdir)
     with hosts.together():
         if not (path / "config.gin").exists():
-            raise InputError(f"{path} holds no config.gin, so `distmeta train` did not write it.")
+            raise InputError(
+                f"{path} holds no config.gin. Check the path, or use `distmeta.evaluate` for a run "
+                "that was started from Python."
+            )
         overrides = options.gin_param
         if "EVAL_INNER_STEPS" in (path / "config.gin").read_text():
             # Nothing is trained here, so the only inner steps that can be meant are evaluation's.
             overrides = [re.sub(r"^\s*(?=INNER_STEPS\b)", "EVAL_", line) for line in overrides]
-        experiment, _ = load([path / "config.gin"], overrides, options.data)
+        experiment, _ = load([path / "config.gin"], overrides, options.data, evaluating=True)
     result = evaluate(experiment, path, options.split, options.episodes).result
     if hosts.is_leader():
         print(to_json(result, indent=2).rstrip() if options.json else summary(result))

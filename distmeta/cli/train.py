@@ -1,7 +1,6 @@
 """Meta-train a recipe, or resume its run, and test the best checkpoint."""
 
 import argparse
-import signal
 
 from distmeta.cli import startup
 from distmeta.cli.summary import summary
@@ -25,8 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     files = [recipes.find(recipe) for recipe in options.recipes]
-    # A preemption during start-up must stop all hosts in good order too.
-    with signals.deferring(signal.SIGTERM):
+    # A signal during start-up must stop all hosts in good order too.
+    with signals.deferred():
         startup.start(options, join_cluster=not options.dry_run)
 
         from distmeta.config.load import load

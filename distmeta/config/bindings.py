@@ -5,7 +5,7 @@ Gin has no public way to list bindings, so its private tables are used here, and
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 from etils import epath
@@ -56,6 +56,10 @@ def read_files_with(reader: Callable[[str], Any]) -> None:
     internals._FILE_READERS[:] = [(reader, lambda path: epath.Path(path).exists())]
 
 
+def imported_modules() -> list[str]:
+    return [statement.module for statement in internals._IMPORTS]
+
+
 def target(selector: str) -> Callable[..., Any]:
     return internals._REGISTRY[selector].wrapped
 
@@ -85,9 +89,9 @@ def substitute(value: Any, replace: Callable[[Any], Any]) -> Any:
     """`value` with each reference inside it passed through `replace`."""
     if isinstance(value, internals.ConfigurableReference):
         return replace(value)
-    if isinstance(value, list | tuple):
+    if type(value) in (list, tuple):
         return type(value)(substitute(item, replace) for item in value)
-    if isinstance(value, dict):
+    if type(value) is dict:
         return {key: substitute(item, replace) for key, item in value.items()}
     return value
 
@@ -103,14 +107,19 @@ def expand(value: Any) -> Any:
     return substitute(value, replace)
 
 
-def uses() -> list[Use]:
-    """All that the experiment refers to, and a user's own configurables, which code may call."""
+def uses(ignored: Collection[str] = ()) -> list[Use]:
+    """All that the experiment refers to, and a user's own configurables, which code may call.
+
+    The experiment's `ignored` fields are not followed.
+    """
 
     def walk(use: Use, path: tuple[Key, ...]) -> Iterator[Use]:
         if use.origins()[-1] in path:
             raise InputError(f"{name_of(use.origins()[-1], '*')} is defined in terms of itself.")
         yield use
         for parameter, value in use.bindings().items():
+            if use.selector == ROOT and parameter in ignored:
+                continue
             for reference in references(value):
                 scopes, selector = tuple(reference.scopes) or use.scopes, reference.config_key[1]
                 yield from walk(
@@ -125,8 +134,8 @@ def uses() -> list[Use]:
     return found
 
 
-def live_keys() -> set[Key]:
-    return {key for use in uses() for key in use.origins()}
+def live_keys(ignored: Collection[str] = ()) -> set[Key]:
+    return {key for use in uses(ignored) for key in use.origins()}
 
 
 def operative_text() -> str:

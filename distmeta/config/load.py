@@ -28,6 +28,7 @@ def load(
     overrides: Sequence[str] = (),
     data: str | None = None,
     first_steps: int | None = None,
+    evaluating: bool = False,
 ) -> tuple[Experiment, Recipe]:
     """Parses, checks and builds a config. Later files override earlier ones.
 
@@ -36,10 +37,14 @@ def load(
       overrides: Gin bindings, applied last.
       data: A value for the macro DATA_PATH.
       first_steps: The run's STEPS at its first launch, which its schedules keep.
+      evaluating: Refuse overrides that only training would use.
     """
     _register()
     gin.clear_config()
-    validation.check_used(sorted(parsing.parse(files, overrides)))
+    needed = sorted(parsing.parse(files, overrides))
+    validation.check_used(needed)
+    if evaluating:
+        validation.check_used_in_evaluation(needed)
     if data is not None:
         if ("DATA_PATH", MACRO) not in bindings.live_keys():
             raise InputError("This recipe reads no files, so it takes no --data.")
@@ -86,7 +91,7 @@ def _recipe() -> Recipe:
                 fixed[name] = plain_repr(bindings.substitute(bindings.expand(value), _spelled))
                 if macro := bindings.macro_name(value):
                     macros[name] = macro
-    return Recipe(bindings.operative_text(), fixed, macros)
+    return Recipe(parsing.import_path_header() + bindings.operative_text(), fixed, macros)
 
 
 def _spelled(reference: Any) -> str:

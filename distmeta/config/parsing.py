@@ -7,6 +7,7 @@ import re
 import sys
 import tokenize
 from collections.abc import Iterator, Sequence
+from importlib.machinery import PathFinder
 from typing import Any
 
 import gin
@@ -21,6 +22,9 @@ _PARSE_ERRORS = (
     SyntaxError, tokenize.TokenError, ValueError, ImportError, OSError, AttributeError, NameError,
     RecursionError,
 )  # fmt: skip
+_IMPORT_PATH = "# Import from: "
+
+_searched: set[str] = set()
 
 
 def parse(files: Sequence[epath.PathLike], overrides: Sequence[str]) -> set[Setting]:
@@ -36,6 +40,8 @@ def parse(files: Sequence[epath.PathLike], overrides: Sequence[str]) -> set[Sett
         before = bindings.snapshot()
         text = io.StringIO(epath.Path(path).read_bytes().decode("utf-8-sig"), newline=None)
         text.name = path
+        for folder in re.findall(f"^{_IMPORT_PATH}(.+)$", text.getvalue(), re.MULTILINE):
+            _search(folder)
         yield text
         if path.startswith(f"{recipes.FOLDER}{os.sep}"):
             shipped.update(_changed(before))
@@ -58,6 +64,17 @@ def parse(files: Sequence[epath.PathLike], overrides: Sequence[str]) -> set[Sett
     return needed | _changed(before).keys()
 
 
+def import_path_header() -> str:
+    """Comments by which a saved config finds the user's modules again, from any directory."""
+    tops = {module.partition(".")[0] for module in bindings.imported_modules()}
+    folders = [
+        f
+        for f in sorted(_searched)
+        if any(PathFinder.find_spec(top, [f]) for top in tops - {"gin"})
+    ]
+    return "".join(f"{_IMPORT_PATH}{folder}\n" for folder in folders)
+
+
 @contextlib.contextmanager
 def explained(what: str, errors: tuple[type[Exception], ...]) -> Iterator[None]:
     """Turns gin's errors into an `InputError`."""
@@ -72,6 +89,7 @@ def explained(what: str, errors: tuple[type[Exception], ...]) -> Iterator[None]:
 
 
 def _search(folder: str) -> None:
+    _searched.add(folder)
     gin.add_config_file_search_path(folder)
     if folder not in (*sys.path, str(recipes.FOLDER)) and not is_remote(folder):
         sys.path.append(folder)

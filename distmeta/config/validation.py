@@ -10,6 +10,9 @@ from distmeta.config import bindings
 from distmeta.config.bindings import MACRO, ROOT, Setting
 from distmeta.errors import InputError
 
+_TRAINING_ONLY = ("optimizer", "steps", "seed", "eval_every", "log_every", "checkpoint_every")
+_OPTAX_RATES = ("learning_rate", "init_value", "peak_value")
+
 
 def check_used(settings: Iterable[Setting]) -> None:
     """Refuses any of these settings that nothing refers to."""
@@ -21,11 +24,21 @@ def check_used(settings: Iterable[Setting]) -> None:
         name = bindings.name_of(key, parameter)
         if selector == MACRO:
             macros = sorted(scope for scope, selector in live if scope and selector == MACRO)
-            close = difflib.get_close_matches(name.upper(), macros, n=1, cutoff=0.7)
+            close = difflib.get_close_matches(name.upper(), macros, n=1, cutoff=0.75)
             hint = f"Did you mean {close[0]}?" if close else f"It uses {', '.join(macros)}."
             raise InputError(f"The macro {name} is set, but nothing in the recipe uses it. {hint}")
         unused = f"the scope {scope!r}" if ("", selector) in live else f"@{selector}"
         raise InputError(f"{name} is set, but nothing in the recipe refers to {unused}.")
+
+
+def check_used_in_evaluation(settings: Iterable[Setting]) -> None:
+    live = bindings.live_keys(_TRAINING_ONLY)
+    for key, parameter in settings:
+        if key not in live or (key[1] == ROOT and parameter in _TRAINING_ONLY):
+            raise InputError(
+                f"{bindings.name_of(key, parameter)} only affects training. Evaluation scores the "
+                "checkpoint that validated best, on episodes that DATA_SEED fixes."
+            )
 
 
 def check_values() -> None:
@@ -52,4 +65,5 @@ def check_values() -> None:
                 raise InputError(f"{name} has no default. Add -p '{name}=...'.")
             # What a reference stands for is only known, and checked, once it is called.
             if parameter in hints and not bindings.references(value):
-                checks.check(name, value, hints[parameter])
+                is_rate = use.selector.startswith("optax.") and parameter in _OPTAX_RATES
+                checks.check(name, value, checks.Rate | None if is_rate else hints[parameter])

@@ -106,9 +106,10 @@ def _check(
             )
         if small := [f"{c} ({sizes[c]})" for c in classes if sizes[c] < shots + queries]:
             fewest = min(sizes[c] for c in classes)
+            fix = f"Lower their sum to {fewest}" if fewest > 1 else "A class needs two at least"
             raise InputError(
                 f"SHOTS + QUERIES is {shots} + {queries}, but {where} has classes with fewer "
-                f"examples: {_some(small)}. Lower their sum to {fewest}."
+                f"examples: {_some(small)}. {fix}."
             )
 
 

@@ -4,14 +4,16 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import linen as nn
+from jax.typing import ArrayLike
 
 from distmeta.checks import Natural, Rate, checked
 from distmeta.data.source import Episode
 from distmeta.gradients.unrolled import Mode, unroll
 from distmeta.learner import Learner, Meta, Metrics, Objective, Outcome, PyTree
-from distmeta.learners.supervised import check_outputs, scores
+from distmeta.learners.supervised import check_outputs, check_support, scores
 from distmeta.models.forward import forward, initial_params
 
 
@@ -43,6 +45,7 @@ def maml(
         x, y, key = inputs
         return scores(forward(model, params, x, key), y)["loss"]
 
+    @jax.jit
     def predict(adapted: tuple, x: jax.Array, key: jax.Array | None = None) -> jax.Array:
         params, support_x = adapted
         return forward(model, params, x, key, None if transductive else support_x)
@@ -71,16 +74,22 @@ def maml(
         )
         return jax.tree.map(jnp.append, before, observe(params))
 
-    def adapt(meta: Meta, x: jax.Array, y: jax.Array) -> tuple:
+    @jax.jit
+    def fit(meta: Meta, x: jax.Array, y: jax.Array) -> tuple:
         params, _ = descend(support_loss, meta.params, lambda _: (x, y, None), steps=test_steps)
         return params, x
+
+    def adapt(meta: Meta, x: ArrayLike, y: ArrayLike) -> tuple:
+        x, y = jnp.asarray(x), np.asarray(y)
+        check_support(jax.eval_shape(functools.partial(forward, model), meta.params, x).shape, y)
+        return fit(meta, x, y)
 
     return Learner(
         init=init,
         objectives={"train": Objective(query_loss, returns_loss=True)},
         evaluate=evaluate,
-        adapt=jax.jit(adapt),
-        predict=jax.jit(predict),
+        adapt=adapt,
+        predict=lambda adapted, x: predict(adapted, jnp.asarray(x)),
         protocol="transductive" if transductive else "inductive",
         settings={
             "model": model,

@@ -18,6 +18,20 @@ def scores(outputs: jax.Array, y: jax.Array) -> Metrics:
     return {"loss": mse, "mse": mse}
 
 
+def check_support(shape: tuple[int, ...], y: np.ndarray) -> None:
+    """Refuses targets, given for adaptation, that a model with outputs of this shape cannot fit."""
+    is_class = np.issubdtype(y.dtype, np.integer)
+    if not (y.shape == shape[:-1] if is_class else y.size == np.prod(shape)):
+        raise InputError(
+            f"Targets of type {y.dtype} and shape {list(y.shape)} do not fit outputs of shape "
+            f"{list(shape)}. Give one target for each example, with classes as whole numbers."
+        )
+    if is_class and not 0 <= y.min() <= y.max() < shape[-1]:
+        raise InputError(
+            f"Labels must run from 0 to {shape[-1] - 1}, but these run from {y.min()} to {y.max()}."
+        )
+
+
 def check_outputs(shape: tuple[int, ...], y: np.ndarray) -> None:
     """Refuses a model whose outputs, of this shape, do not fit the targets."""
     if np.issubdtype(y.dtype, np.integer):

@@ -56,6 +56,10 @@ def forward(
 
     x = _scaled(x)
     outputs = run(x, len(x))
+    if not isinstance(outputs, jax.Array):
+        raise InputError(
+            f"The model must return one array, but returns a {type(outputs).__name__}."
+        )
     if support_x is None or not normalises:
         return outputs
     # The first pass only showed that the model has batch norm. The compiler drops it.

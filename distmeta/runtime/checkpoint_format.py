@@ -87,8 +87,9 @@ def unflatten(saved: Saved, like: PyTree, prefix: str = "") -> PyTree:
     pairs = {n: (describe(found.get(n)), describe(targets.get(n))) for n in {**found, **targets}}
     if wrong := [f"\n  {n}: saved {a}, now {b}" for n, (a, b) in sorted(pairs.items()) if a != b]:
         raise InputError(
-            "The checkpoint does not fit this model or optimizer. Restore the settings that it "
-            f"was trained with. Arrays that differ ({len(wrong)}):{''.join(wrong[:5])}"
+            "The checkpoint does not fit this model or optimizer. Settings that shape the weights, "
+            f"such as WAYS and FILTERS, must be as in training. "
+            f"Arrays that differ ({len(wrong)}):{''.join(wrong[:5])}"
         )
     return jax.tree.unflatten(jax.tree.structure(like), [found[name] for name in targets])
 

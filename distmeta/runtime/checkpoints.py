@@ -68,9 +68,13 @@ class Checkpoints:
                     self._remove(step)
 
     def clear_unfinished(self) -> None:
-        """Removes what a killed job was in the middle of writing or removing."""
+        """Removes what a killed job was in the middle of writing or removing.
+
+        Step 0 goes too. It is only the seed's initial state, and must not tie the directory to a
+        config that was stopped at once for a mistake.
+        """
         if self._writes and self._folder.exists():
-            whole = set(map(str, self._steps()))
+            whole = set(map(str, self._steps())) - {"0"}
             for path in self._folder.iterdir():
                 if path.name.endswith("-tmp") or (path.name.isdigit() and path.name not in whole):
                     path.rmtree()

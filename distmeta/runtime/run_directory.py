@@ -35,9 +35,10 @@ NO_RECIPE = Recipe("", {}, {})
 
 
 def attempts(path: epath.Path) -> list[dict[str, Any]]:
-    """The record of each launch. A directory with no checkpoint or result counts as new."""
+    """The record of each launch. A directory with no trained checkpoint or result counts as new."""
     folder = path / "checkpoints"
-    saved = folder.is_dir() and any(not p.name.endswith("-tmp") for p in folder.iterdir())
+    names = [checkpoint.name for checkpoint in folder.iterdir()] if folder.is_dir() else []
+    saved = any(name != "0" and not name.endswith("-tmp") for name in names)
     return read_lines(path / "attempts.jsonl") if saved or (path / "result.json").exists() else []
 
 

@@ -1,32 +1,38 @@
 """Turns signals into a request to stop, which the loop honours at its next safe point."""
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Iterator
 
-_requested = threading.Event()
+_received: set[int] = set()
 
 
 def stop_requested() -> bool:
-    return _requested.is_set()
+    return bool(_received)
 
 
 @contextlib.contextmanager
-def deferring(number: signal.Signals) -> Iterator[None]:
-    """Within this block the signal only requests a stop. A second Ctrl-C interrupts at once."""
+def deferred() -> Iterator[None]:
+    """Within this block SIGTERM and Ctrl-C only request a stop. A second Ctrl-C interrupts."""
     if threading.current_thread() is not threading.main_thread():
         yield  # Python lets only the main thread handle signals.
         return
-
-    def request(*_: object) -> None:
-        _requested.set()
-        if number == signal.SIGINT:
-            signal.signal(number, signal.default_int_handler)
-
-    previous = signal.signal(number, request)
+    previous = {
+        number: signal.signal(number, _request) for number in (signal.SIGTERM, signal.SIGINT)
+    }
     try:
         yield
     finally:
-        signal.signal(number, previous)
-        _requested.clear()
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+        _received.clear()
+
+
+def _request(number: int, frame: object) -> None:
+    if number == signal.SIGINT:
+        if number in _received:
+            raise KeyboardInterrupt
+        os.write(2, b"\nStopping and saving. Press Ctrl-C again to stop at once.\n")
+    _received.add(number)

@@ -42,7 +42,8 @@ class Stepper:
         self._length = max(1, int(_DISPATCH_SECONDS * (end - step) / pulse.elapsed))
         self._progress.add(tallies, time.perf_counter() - started, waited=fed - started)
 
-        if (bad := int(state.skipped_in_a_row)) >= self._plan.experiment.max_skipped_steps:
+        bad, experiment = int(state.skipped_in_a_row), self._plan.experiment
+        if bad >= min(experiment.max_skipped_steps, experiment.steps):
             raise DistmetaError(
                 f"The meta-gradient or the update was not finite for {bad} steps in a row, up to "
                 f"step {int(state.step)}. Lower INNER_RATE or OUTER_RATE, clip the gradient, or "

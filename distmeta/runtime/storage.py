@@ -17,6 +17,8 @@ def is_remote(path: epath.PathLike) -> bool:
 
 def resolve(path: epath.PathLike) -> epath.Path:
     """The path of a run directory, ready to use."""
+    if not os.fspath(path):
+        raise InputError("The path of the run directory is empty.")
     if not is_remote(path):
         return epath.Path(os.path.abspath(os.path.expanduser(path)))  # Orbax insists on that.
     if not os.fspath(path).startswith("gs://"):

@@ -78,6 +78,7 @@ def test_eval_refuses_other_weights_and_another_class_split(command, omniglot_pa
     for override, message in (
         ("DATA_SEED=1", "may have been trained on"),
         ("FILTERS=3", "not fit"),
+        ("SEED=3", "only affects training"),
     ):
         status, _, err = command("eval", tmp_path / "run", "-p", override)
         assert (status, message in err) == (2, True)
@@ -118,6 +119,10 @@ def test_raising_steps_keeps_the_schedule_and_the_config_still_repeats(command, 
         (["-p", "MLP.hidden=[40,"], "MLP.hidden"),
         (["-p", "Experiment.optimizer=@optax.adam"], "Experiment.optimizer must be"),
         (["-p", "Experiment.optimizer=@optax.sgd()"], "learning_rate"),
+        (["-p", "Experiment.optimizer=@optax.lbfgs()"], "from the gradient and the weights alone"),
+        (["-p", "OUTER_RATE=-0.1"], "OUTER_RATE must be a number from 0 up"),
+        (["-p", "MODEL=@MLP"], "by adding ()"),
+        (["--workdir", ""], "is empty"),
         (["-p", "STEPS=%STPS"], "STPS is used but never set"),
         (["-p", "STEPS=%STEPS"], "in terms of itself"),
         (["-p", "STEPS"], "takes NAME=VALUE"),
@@ -188,6 +193,8 @@ optax.sgd.learning_rate = 0.01
     assert command("train", path, "--workdir", run, *SHORT)[0] == 0
     assert [p.name for p in tmp_path.glob("seen-*")] == ["seen-5"]
     config = (run / "config.gin").read_text()
+    assert f"# Import from: {tmp_path}\n" in config
+    subprocess.run([sys.executable, "-m", "distmeta", "eval", run], check=True)
     assert ("touch.folder" in config, "adam" in config) == (True, False)
 
     for line, message in (("STEPZ = 1", "STEPZ"), ("touch.folder = 3", "must be a string")):

@@ -146,6 +146,13 @@ def test_evaluation_scores_every_inner_step_and_agrees_with_predict():
     assert_close(curve[1], jax.jit(loss_of(learner, task))(meta.params))
 
 
+@pytest.mark.parametrize("labels", [[1, 2, 3], [-1, 0, 1], [0], [0.0, 1.0, 2.0]])
+def test_adapt_refuses_labels_that_the_head_cannot_give(labels):
+    learner, task = maml(MLP(3)), images(4)
+    with pytest.raises(InputError, match=r"Labels must run from 0 to 2|one target for each"):
+        learner.adapt(Meta(random_params(learner, task)), task.support_x.tolist(), labels)
+
+
 def test_a_head_of_the_wrong_size_is_refused():
     with pytest.raises(InputError, match="3 classes"):
         maml(MLP(2)).init(KEY, images(4))
