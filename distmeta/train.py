@@ -51,6 +51,7 @@ def meta_train(
             lowered = lower_steps(plan)
         stack.enter_context(run_directory.claimed(path, plan, recipe))
         checkpoints = Checkpoints(path, experiment.keep_checkpoints)
+        stack.callback(checkpoints.close)
         with hosts.together():
             checkpoints.clear_unfinished()
         state, train_seconds, saved_step = _restore_or_initialise(plan, checkpoints)
@@ -114,8 +115,11 @@ def meta_train(
             if done:
                 break
 
+            now = clock.pulse().now
+            for trigger in triggers:
+                trigger.finished(step, now)
             limit = min(trigger.next_step(step, experiment.steps) for trigger in triggers)
-            if profile_due(step, pulse.now):
+            if profile_due(step, now):
                 with jax.profiler.trace(str(path / "profile")):
                     state, pulse = stepper.advance(state, min(limit, step + _PROFILED_STEPS))
             else:

@@ -40,7 +40,11 @@ class Use(NamedTuple):
         return dict(inspect.signature(target(self.selector)).parameters)
 
     def is_fixed(self, parameter: str) -> bool:
-        free = parameter in MAY_CHANGE if self.selector == ROOT else parameter == "path"
+        if self.selector == ROOT:
+            free = parameter in MAY_CHANGE
+        else:
+            own_path = parameter == "path" and not is_users(self.selector)
+            free = own_path or macro_name(self.bindings().get(parameter)) == "DATA_PATH"
         return self.fixed and not free
 
 

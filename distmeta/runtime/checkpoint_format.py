@@ -11,8 +11,9 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from distmeta.errors import InputError
+from distmeta.errors import DistmetaError, InputError
 from distmeta.learner import PyTree
+from distmeta.runtime.storage import to_json, write_whole
 
 FORMAT = 1
 
@@ -49,7 +50,7 @@ def write_async(path: epath.Path, saved: Saved) -> Callable[[], None]:
     checkpointer = _checkpointer()
     items = ocp.args.Composite(
         state=ocp.args.PyTreeSave(arrays),
-        record=ocp.args.JsonSave({**record, "check": _check(record)}),
+        record=ocp.args.JsonSave(_sealed(record)),
     )
     checkpointer.save(path, args=items)
     return checkpointer.close
@@ -57,22 +58,29 @@ def write_async(path: epath.Path, saved: Saved) -> Callable[[], None]:
 
 def read(path: epath.Path) -> Saved:
     """Reads and verifies a checkpoint. Orbax itself would not notice a flipped bit."""
+    with contextlib.suppress(Damaged):
+        return _read(path)
+    # Orbax fails in the same way on a broken file and on storage that does not answer. Only if
+    # every byte can be read, and it fails again, is the checkpoint to blame.
     try:
-        wanted = ocp.args.Composite(state=ocp.args.PyTreeRestore(), record=ocp.args.JsonRestore())
-        with contextlib.closing(_checkpointer()) as checkpointer:
-            items = checkpointer.restore(path, args=wanted)
-        record = dict(items["record"])
-        intact = record.pop("check") == _check(record)
-        if intact and record["format"] > FORMAT:
-            raise InputError(f"{path} has format {record['format']}. Upgrade distmeta to open it.")
-        arrays = {name: np.asarray(x) for name, x in items["state"].items()}
-    except (InputError, MemoryError):
-        raise
-    except Exception as error:  # Orbax raises many types for a broken file.
-        raise Damaged(f"it cannot be read ({type(error).__name__})") from error
-    if not intact or sha256(arrays) != record["sha256"]:
-        raise Damaged("its content does not match its digest")
-    return Saved(arrays, record["train_seconds"])
+        _read_every_byte(path)
+    except Exception as error:
+        raise DistmetaError(f"Cannot read {path}, so nothing was changed: {error}") from error
+    return _read(path)
+
+
+def write_score(path: epath.Path, score: float) -> None:
+    write_whole(path / "score.json", to_json(_sealed({"score": score})))
+
+
+def read_score(path: epath.Path) -> float | None:
+    """A checkpoint's validation score, if it has one."""
+    try:
+        return _unsealed(json.loads((path / "score.json").read_bytes()))["score"]
+    except FileNotFoundError:
+        return None
+    except ValueError as error:
+        raise Damaged("its score.json is not JSON") from error
 
 
 def unflatten(saved: Saved, like: PyTree, prefix: str = "") -> PyTree:
@@ -94,8 +102,42 @@ def unflatten(saved: Saved, like: PyTree, prefix: str = "") -> PyTree:
     return jax.tree.unflatten(jax.tree.structure(like), [found[name] for name in targets])
 
 
-def _check(record: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()
+def _read(path: epath.Path) -> Saved:
+    try:
+        wanted = ocp.args.Composite(state=ocp.args.PyTreeRestore(), record=ocp.args.JsonRestore())
+        with contextlib.closing(_checkpointer()) as checkpointer:
+            items = checkpointer.restore(path, args=wanted)
+        record = _unsealed(items["record"])
+        if record["format"] > FORMAT:
+            raise InputError(f"{path} has format {record['format']}. Upgrade distmeta to open it.")
+        arrays = {name: np.asarray(x) for name, x in items["state"].items()}
+    except (Damaged, InputError, MemoryError):
+        raise
+    except Exception as error:  # Orbax raises many types for a broken file.
+        raise Damaged(f"it cannot be read ({str(error)[:120]})") from error
+    if sha256(arrays) != record["sha256"]:
+        raise Damaged("its content does not match its digest")
+    return Saved(arrays, record["train_seconds"])
+
+
+def _sealed(record: dict[str, Any]) -> dict[str, Any]:
+    check = hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()
+    return {**record, "check": check}
+
+
+def _unsealed(sealed: dict[str, Any]) -> dict[str, Any]:
+    record = {name: value for name, value in sealed.items() if name != "check"}
+    if _sealed(record) != sealed:
+        raise Damaged("a record does not match its digest")
+    return record
+
+
+def _read_every_byte(path: epath.Path) -> None:
+    for child in path.iterdir():
+        if child.is_dir():
+            _read_every_byte(child)
+        else:
+            child.read_bytes()
 
 
 def _checkpointer() -> ocp.AsyncCheckpointer:

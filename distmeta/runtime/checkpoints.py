@@ -3,8 +3,8 @@
 The leader writes them and every host reads them. All hosts call these methods together.
 """
 
+import contextlib
 import itertools
-import json
 import logging
 import math
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from etils import epath
 from distmeta.errors import DistmetaError
 from distmeta.runtime import checkpoint_format, hosts
 from distmeta.runtime.checkpoint_format import Damaged, Saved
-from distmeta.runtime.storage import is_remote, to_json, write_whole
+from distmeta.runtime.storage import is_remote
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class Checkpoints:
 
     def best(self) -> tuple[int, Saved] | None:
         """The same by validation score. Those without a score come last, newest first."""
-        return self._first_intact(self._ranked() if hosts.is_leader() else [])
+        return self._first_intact(_ranked(self._scores()) if hosts.is_leader() else [])
 
     def save(self, step: int, saved: Saved) -> None:
         """Starts to write a checkpoint in the background."""
@@ -56,16 +56,23 @@ class Checkpoints:
         with hosts.together():
             self._finish_writing()
             if self._writes and math.isfinite(score):
-                write_whole(self._path(step) / "score.json", to_json({"score": score}))
+                checkpoint_format.write_score(self._path(step), score)
 
     def wait(self) -> None:
         """Returns once the last checkpoint is whole, and only then removes the outdated ones."""
         with hosts.together():
             self._finish_writing()
             if self._writes and self._keep:
-                steps = self._steps()
-                for step in set(steps) - {*steps[-self._keep :], *self._ranked()[:1]}:
+                scores = self._scores()
+                unknown = [step for step, score in scores.items() if score is None]
+                kept = {*list(scores)[-self._keep :], *_ranked(scores)[:1], *unknown}
+                for step in scores.keys() - kept:
                     self._remove(step)
+
+    def close(self) -> None:
+        """Lets a write finish when the run ends in an error. This involves no other host."""
+        with contextlib.suppress(DistmetaError):
+            self._finish_writing()
 
     def clear_unfinished(self) -> None:
         """Removes what a killed job was in the middle of writing or removing.
@@ -98,9 +105,13 @@ class Checkpoints:
                     saved = checkpoint_format.read(self._path(step))
                 except Damaged as error:
                     problem = str(error)
-            problem = next(filter(None, hosts.exchange(problem)), None)
-            if problem is None:
+            problems = hosts.exchange(problem)
+            if not any(problems):
                 return step, saved
+            if not all(problems):
+                raise DistmetaError(
+                    f"Only some hosts can read {self._path(step)}. Check the storage."
+                )
             log.warning("Checkpoint %s is damaged: %s. Passing over it.", self._path(step), problem)
             if self._writes:
                 # Under another name it is never removed, and its step can be saved again.
@@ -127,14 +138,22 @@ class Checkpoints:
             int(p.name) for p in numbered if not is_remote(p) or (p / _COMMITTED).exists()
         )
 
-    def _ranked(self) -> list[int]:
-        return sorted(self._steps(), key=lambda step: (self._score(step), step), reverse=True)
+    def _scores(self) -> dict[int, float | None]:
+        """By step: minus infinity if it was never validated, and None if its score is damaged."""
+        scores: dict[int, float | None] = {}
+        for step in self._steps():
+            try:
+                score = checkpoint_format.read_score(self._path(step))
+                scores[step] = -math.inf if score is None else score
+            except Damaged as error:
+                log.warning("Keeping %s, but it cannot be ranked: %s.", self._path(step), error)
+                scores[step] = None
+        return scores
 
-    def _score(self, step: int) -> float:
-        try:
-            return float(json.loads((self._path(step) / "score.json").read_bytes())["score"])
-        except (FileNotFoundError, ValueError, KeyError):
-            return -math.inf
+
+def _ranked(scores: dict[int, float | None]) -> list[int]:
+    ranks = [(-math.inf if score is None else score, step) for step, score in scores.items()]
+    return [step for _, step in sorted(ranks, reverse=True)]
 
 
 # On a disk Orbax commits a checkpoint by renaming it. In an object store it writes this file last.

@@ -1,5 +1,7 @@
 """`metrics.jsonl`, and the same numbers as TensorBoard events."""
 
+import contextlib
+import logging
 import shutil
 import tempfile
 import time
@@ -13,6 +15,8 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 
 from distmeta.runtime import hosts
 from distmeta.runtime.storage import is_remote, read_lines, to_json, write_whole
+
+log = logging.getLogger(__name__)
 
 _UPLOAD_SECONDS = 30
 
@@ -40,8 +44,27 @@ class MetricLog:
         self._uploaded = time.monotonic()
 
     def write(self, step: int, split: str, metrics: Mapping[str, float]) -> None:
-        if not self._active or self._logged.get(split) == step:
-            return
+        """All hosts call this together, so that a full disk stops them all in good order."""
+        with hosts.together():
+            if self._active and self._logged.get(split) != step:
+                self._append(step, split, metrics)
+
+    def upload(self) -> None:
+        """A failure here must not cost a checkpoint, and the next upload makes up for it."""
+        try:
+            self._upload()
+        except Exception as error:  # The store's client raises many types.
+            log.warning("Could not upload the logs: %s", error)
+
+    def close(self) -> None:
+        if self._active:
+            with contextlib.suppress(OSError):  # A failed write has been reported already.
+                self._events.close()
+            self._upload()
+            if self._remote:
+                shutil.rmtree(self._folder)
+
+    def _append(self, step: int, split: str, metrics: Mapping[str, float]) -> None:
         with (self._folder / "metrics.jsonl").open("a") as file:
             file.write(to_json({"step": step, "split": split, **metrics}))
         for name, value in metrics.items():
@@ -50,18 +73,11 @@ class MetricLog:
         if time.monotonic() - self._uploaded > _UPLOAD_SECONDS:
             self.upload()
 
-    def upload(self) -> None:
+    def _upload(self) -> None:
         if self._active and self._remote:
+            self._uploaded = time.monotonic()
             for path in self._folder.iterdir():
                 write_whole(self._remote / path.name, path.read_bytes())
-            self._uploaded = time.monotonic()
-
-    def close(self) -> None:
-        if self._active:
-            self._events.close()
-            self.upload()
-            if self._remote:
-                shutil.rmtree(self._folder)
 
     def _event(self, step: int, **content: object) -> None:
         self._events.write_event(Event(wall_time=time.time(), step=step, **content))

@@ -31,6 +31,7 @@ class Trigger:
     def __init__(self, cadence: int | Every | None):
         self._every = as_every(cadence)
         self._last_time: float | None = None
+        self._last_step: int | None = None
 
     def __call__(self, step: int, now: float) -> bool:
         every = self._every
@@ -42,8 +43,13 @@ class Trigger:
             or step in every.at
         )
         if due:
-            self._last_time = now
+            self._last_time, self._last_step = now, step
         return due
+
+    def finished(self, step: int, now: float) -> None:
+        """Counts seconds from the end of a step's work, so slow work cannot crowd out training."""
+        if step == self._last_step:
+            self._last_time = now
 
     def next_step(self, step: int, limit: int) -> int:
         """The first step after `step` that is due by its number, or `limit` if that is sooner."""

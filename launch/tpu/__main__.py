@@ -4,6 +4,7 @@ import argparse
 import collections
 import logging
 import re
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -12,6 +13,8 @@ from distmeta.cli.startup import count
 from distmeta.errors import DistmetaError, InputError
 from launch.tpu import bundle, life_cycle
 from launch.tpu.gcloud import Accelerator, Pod
+
+log = logging.getLogger(__name__)
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -73,6 +76,9 @@ def main(arguments: list[str]) -> int:
     cut = arguments.index("--") if "--" in arguments else len(arguments)
     options = make_parser().parse_args(arguments[:cut])
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+    for number in (signal.SIGTERM, signal.SIGHUP):  # Like Ctrl-C, these must not strand a request.
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
     pod = Pod(options.name, options.zone, options.project, options.ssh_flag, options.dry_run)
     try:
         # The name becomes part of commands that the workers' shells run.
@@ -85,12 +91,15 @@ def main(arguments: list[str]) -> int:
             workers = pod.workers() if state == "ACTIVE" or options.dry_run else []
             if not options.dry_run:
                 print(f"{pod.name}: {state} {reason}".rstrip())
-            for status, number in collections.Counter(workers).items():
-                print(f"{number} workers: {'exit status ' * status.isdigit()}{status}")
+            for status, workers_with_it in collections.Counter(workers).items():
+                print(f"{workers_with_it} workers: {'exit status ' * status.isdigit()}{status}")
         elif options.command == "logs":
             print(pod.logs(options.lines), end="")
-        else:
+        elif options.dry_run or pod.state()[0] != "ABSENT":
             pod.delete()
+            log.info("%s %s.", "Would delete" if options.dry_run else "Deleted", pod.name)
+        else:
+            raise InputError(f"There is no {pod.name} in zone {pod.zone} of project {pod.project}.")
     except DistmetaError as error:
         print(f"tpu.sh: error: {error.message}", file=sys.stderr)
         return error.exit_status

@@ -23,7 +23,8 @@ _STRAGGLER_POLLS = 5  # How long workers may run on after one has ended.
 def run(pod: Pod, accelerator: Accelerator, archive: Path, options: argparse.Namespace) -> None:
     """Returns when the job has finished. An interrupt leaves a started job running."""
     job = _Job(pod, accelerator, archive, options)
-    pod.state()  # If the name is somebody else's, stop before there is anything to clean up.
+    # If the name is somebody else's, this stops before there is anything to clean up.
+    job.started = pod.state()[0] == "ACTIVE"
     try:
         job.run_to_the_end()
     except KeyboardInterrupt:
@@ -73,7 +74,7 @@ class _Job:
         crashes = 0
         ending: Ending | None = None
         while ending != "finished":
-            self._acquire()
+            self._acquire(first=ending is None)
             ending = self._attempt(reattach=ending is None)
             log.info("The job has ended: %s.", ending)
             crashes += ending in ("crashed", "unreachable")
@@ -94,7 +95,7 @@ class _Job:
                 f"{error.message}\n{self._pod.name} may still be billed. Run `delete`."
             ) from None
 
-    def _acquire(self) -> None:
+    def _acquire(self, first: bool) -> None:
         deadline = time.monotonic() + self._options.wait_minutes * 60
         requested, last = False, None
         while True:
@@ -114,10 +115,15 @@ class _Job:
             if state in ("FAILED", "SUSPENDED"):
                 self._patiently(self._pod.delete)  # A preempted TPU cannot be started again.
             elif state == "ABSENT":
-                self._pod.create(
-                    self._accelerator, self._options.slices, _create_flags(self._options)
-                )
-                requested = True
+                flags = _create_flags(self._options)
+                try:
+                    self._pod.create(self._accelerator, self._options.slices, flags)
+                    requested = True
+                except GcloudError as error:
+                    # A request that worked before is sound. Its quota may not be free yet.
+                    if first:
+                        raise
+                    log.warning("%s\nTrying again.", error.message)
             time.sleep(self._options.poll_seconds)
 
     def _attempt(self, reattach: bool) -> Ending:

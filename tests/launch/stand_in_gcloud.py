@@ -64,6 +64,9 @@ def main():
     verb, *names = options.words[3:]
     if verb == "create":
         assert not RESOURCE.exists()
+        if (CLOUD / "refuse-once").exists():
+            (CLOUD / "refuse-once").unlink()
+            sys.exit("ERROR: (gcloud) RESOURCE_EXHAUSTED")
         labels = dict([options.labels.split("=")])
         states = os.environ.get("STATES", "WAITING_FOR_RESOURCES PROVISIONING ACTIVE").split()
         save({"states": states, "tpu": {"nodeSpec": [{"node": {"labels": labels}}]}})

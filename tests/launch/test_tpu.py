@@ -2,7 +2,6 @@
 
 import json
 import shlex
-import signal
 import subprocess
 import sys
 
@@ -82,7 +81,7 @@ def test_a_job_outlives_its_launcher_and_a_preemption_and_the_tpu_is_deleted(clo
     command, log = run_command(cloud, "--spot", "--retries=0", note=AWKWARD), cloud / "log"
     with running([command], log) as launcher:
         wait_for(lambda: (cloud / "paused").exists(), launcher)
-        launcher[0].send_signal(signal.SIGINT)
+        launcher[0].terminate()
         assert launcher[0].wait(60) == 1
     assert "still billed" in log.read_text()
     assert finish([*LAUNCHER, "status", *POD]).stdout == "pod: ACTIVE\n2 workers: running\n"
@@ -91,10 +90,11 @@ def test_a_job_outlives_its_launcher_and_a_preemption_and_the_tpu_is_deleted(clo
 
     with running([command], log) as launcher:
         wait_for(lambda: "already running" in log.read_text(), launcher)
+        (cloud / "refuse-once").touch()
         gcloud("preempt")
         (cloud / "go").touch()
         assert launcher[0].wait(300) == 0, log.read_text()
-    assert verbs(cloud) == ["create", "start", "delete"] * 2
+    assert verbs(cloud) == ["create", "start", "delete", "create", "create", "start", "delete"]
     attempts = map(json.loads, (cloud / "run/attempts.jsonl").read_text().splitlines())
     assert [attempt["from_step"] for attempt in attempts] == [0, 4]
     assert [line["step"] for line in samples.logged(cloud / "run")] == [2, 4, 6, 8]
@@ -117,6 +117,15 @@ def test_a_request_that_comes_to_nothing_is_deleted(cloud, monkeypatch, states, 
     finished = finish(run_command(cloud, "--wait-minutes=0.05"))
     assert (finished.returncode, verbs(cloud)) == (1, ["create", "delete"])
     assert message in finished.stderr
+
+
+def test_a_launcher_that_is_ended_in_the_queue_takes_its_request_back(cloud, monkeypatch):
+    monkeypatch.setenv("STATES", "WAITING_FOR_RESOURCES")
+    with running([run_command(cloud)], cloud / "log") as launcher:
+        wait_for(lambda: "WAITING" in (cloud / "log").read_text(), launcher)
+        launcher[0].terminate()
+        assert (launcher[0].wait(60), verbs(cloud)) == (1, ["create", "delete"])
+    assert "There is no pod" in finish([*LAUNCHER, "delete", *POD]).stderr
 
 
 def test_somebody_elses_tpu_is_left_alone(cloud):

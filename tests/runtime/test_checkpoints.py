@@ -73,6 +73,26 @@ def test_a_damaged_checkpoint_is_passed_over_and_never_removed(tmp_path, caplog)
     assert (tmp_path / "checkpoints/2.damaged-1").is_dir()
 
 
+def test_storage_that_fails_is_not_taken_for_damage(tmp_path):
+    checkpoints = save_all(tmp_path, {1: 0.1, 2: 0.9})
+    record = tmp_path / "checkpoints/2/record/metadata"
+    record.unlink()
+    record.symlink_to(record)  # Opening this fails, even for root.
+    with pytest.raises(DistmetaError, match="nothing was changed"):
+        checkpoints.latest()
+    assert samples.saved_steps(tmp_path) == [1, 2]
+
+
+@pytest.mark.parametrize("harm", [lambda text: text.replace("-", " "), lambda text: text[:5]])
+def test_a_damaged_score_is_reported_and_its_checkpoint_kept(tmp_path, caplog, harm):
+    save_all(tmp_path, {1: -0.9, 2: -0.1})
+    score = tmp_path / "checkpoints/1/score.json"
+    score.write_text(harm(score.read_text()))
+    assert save_all(tmp_path, {3: -0.5, 4: -0.5}).best()[0] == 2
+    assert samples.saved_steps(tmp_path) == [1, 2, 3, 4]
+    assert "cannot be ranked" in caplog.text
+
+
 def test_a_newer_format_is_refused_not_called_damaged(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(checkpoint_format, "FORMAT", 99)

@@ -24,6 +24,15 @@ def test_firing_with_a_clock_that_reads_the_step(cadence, steps, expected):
     assert [step for step in steps if due(step, now=step)] == expected
 
 
+def test_seconds_count_from_the_end_of_slow_work():
+    due = Trigger(Every(seconds=60))
+    assert [due(0, now=0), due(1, now=61)] == [False, True]
+    due.finished(1, now=200)
+    assert not due(2, now=201)
+    due.finished(2, now=250)
+    assert due(3, now=261)
+
+
 @given(st.none() | st.integers(1, 9), st.lists(st.integers(0, 40)), st.integers(0, 29))
 def test_a_dispatch_never_jumps_over_a_due_step(interval, listed, step):
     due = Trigger(Every(steps=interval, at=listed))
