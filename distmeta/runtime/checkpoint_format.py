@@ -13,7 +13,7 @@ from etils import epath
 
 from distmeta.errors import DistmetaError, InputError
 from distmeta.learner import PyTree
-from distmeta.runtime.storage import to_json, write_whole
+from distmeta.runtime.storage import files_below, to_json, write_whole
 
 FORMAT = 1
 
@@ -63,7 +63,8 @@ def read(path: epath.Path) -> Saved:
     # Orbax fails in the same way on a broken file and on storage that does not answer. Only if
     # every byte can be read, and it fails again, is the checkpoint to blame.
     try:
-        _read_every_byte(path)
+        for file in files_below(path):
+            file.read_bytes()
     except Exception as error:
         raise DistmetaError(f"Cannot read {path}, so nothing was changed: {error}") from error
     return _read(path)
@@ -130,14 +131,6 @@ def _unsealed(sealed: dict[str, Any]) -> dict[str, Any]:
     if _sealed(record) != sealed:
         raise Damaged("a record does not match its digest")
     return record
-
-
-def _read_every_byte(path: epath.Path) -> None:
-    for child in path.iterdir():
-        if child.is_dir():
-            _read_every_byte(child)
-        else:
-            child.read_bytes()
 
 
 def _checkpointer() -> ocp.AsyncCheckpointer:

@@ -15,7 +15,7 @@ from etils import epath
 from distmeta.errors import DistmetaError
 from distmeta.runtime import checkpoint_format, hosts
 from distmeta.runtime.checkpoint_format import Damaged, Saved
-from distmeta.runtime.storage import is_remote
+from distmeta.runtime.storage import files_below, is_remote, write_whole
 
 log = logging.getLogger(__name__)
 
@@ -113,11 +113,21 @@ class Checkpoints:
                     f"Only some hosts can read {self._path(step)}. Check the storage."
                 )
             log.warning("Checkpoint %s is damaged: %s. Passing over it.", self._path(step), problem)
-            if self._writes:
-                # Under another name it is never removed, and its step can be saved again.
-                names = (self._folder / f"{step}.damaged-{n}" for n in itertools.count(1))
-                self._path(step).rename(next(name for name in names if not name.exists()))
+            with hosts.together():
+                if self._writes:
+                    self._set_aside(step)
         return None
+
+    def _set_aside(self, step: int) -> None:
+        """Under another name it is never removed, and its step can be saved again."""
+        names = (self._folder / f"{step}.damaged-{n}" for n in itertools.count(1))
+        path, target = self._path(step), next(name for name in names if not name.exists())
+        if is_remote(path):  # Objects cannot be renamed all at once.
+            for file in files_below(path):
+                write_whole(target / file.relative_to(path), file.read_bytes())
+            self._remove(step)
+        else:
+            path.rename(target)
 
     def _remove(self, step: int) -> None:
         # It must stop counting as a checkpoint before it starts to fall apart.

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import simplejson
@@ -42,6 +43,11 @@ def write_whole(path: epath.Path, content: str | bytes) -> None:
         file.flush()
         os.fsync(file.fileno())
     os.replace(partial, path)
+
+
+def files_below(folder: epath.Path) -> Iterator[epath.Path]:
+    for child in folder.iterdir():
+        yield from files_below(child) if child.is_dir() else [child]
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
