@@ -9,30 +9,38 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+import distmeta
 from tools.benchmark.workloads import OUTER_RATE, WAYS, Batch, Weights, Workload
 
 _LINES = 5  # Of the log. The first holds the warm-up and is left out.
 
 
-def gradient(workload: Workload, weights: Weights, batch: Batch) -> Weights:
-    """The meta-gradient that the compiled training step hands to its optimizer."""
-    import jax
+def on_fixed_batch(workload: Workload, batch: Batch, mode: str = "mixed") -> "distmeta.Experiment":
+    """One step on this batch, after which the optimizer's state is the meta-gradient."""
     import optax
-    from flax import traverse_util
-
-    import distmeta
-    from distmeta.runtime.plan import make_plan
-    from distmeta.runtime.step import lower_steps
 
     model = (
         distmeta.Conv4(WAYS, workload.filters, workload.pool) if workload.pool else distmeta.MLP(1)
     )
-    learner = distmeta.maml(model, workload.inner_rate, workload.inner_steps, transductive=True)
+    learner = distmeta.maml(
+        model, workload.inner_rate, workload.inner_steps, transductive=True, mode=mode
+    )
     data = distmeta.Source(
         name="fixed", sample=lambda at: distmeta.Episode(*(x[at.indices] for x in batch))
     )
-    # After one step, this optimizer's state is the gradient.
-    experiment = distmeta.Experiment(learner, data, optax.trace(0), steps=1, tasks=workload.tasks)
+    return distmeta.Experiment(learner, data, optax.trace(0), steps=1, tasks=workload.tasks)
+
+
+def gradient(workload: Workload, weights: Weights, batch: Batch) -> Weights:
+    """The meta-gradient that the compiled training step hands to its optimizer."""
+    # Not at the top, as the peers' processes import this module too.
+    import jax
+    from flax import traverse_util
+
+    from distmeta.runtime.plan import make_plan
+    from distmeta.runtime.step import lower_steps
+
+    experiment = on_fixed_batch(workload, batch)
     with jax.default_matmul_precision(experiment.matmul_precision):
         plan = make_plan(experiment)
         meta = distmeta.Meta(traverse_util.unflatten_dict(weights, sep="/"))
