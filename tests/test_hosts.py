@@ -106,6 +106,7 @@ def test_a_crashed_or_stuck_host_ends_the_rest(tmp_path, fault, message):
 
 def test_a_full_disk_keeps_the_earlier_checkpoints(tmp_path):
     command = [*TRAIN, *SHORT, f"--workdir={tmp_path}", "-p", "Experiment.keep_checkpoints=1"]
+    command += ["-p", "MLP.hidden=[100, 100]"]  # One array is too large, however files are split.
     full = subprocess.run([*command, *faults.at(6, "fill_disk")], capture_output=True, text=True)
     assert (full.returncode, "Could not save step 8" in full.stderr) == (1, True), full.stderr
     assert Checkpoints(epath.Path(tmp_path)).latest()[0] == 4
