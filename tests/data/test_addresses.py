@@ -1,4 +1,5 @@
 import collections
+import itertools
 
 import numpy as np
 from hypothesis import given
@@ -39,7 +40,7 @@ def test_distinct_is_drawing_from_an_urn(uniform, spare):
 def test_every_ordered_choice_is_equally_likely():
     picks = distinct(grid(0, "train", np.arange(240), np.arange(100)).uniform("x", 3), 4)
     counts = collections.Counter(map(tuple, picks.tolist()))
-    assert len(counts) == 24
+    assert set(counts) == set(itertools.permutations(range(4), 3))
     assert all(abs(count - 1000) < 130 for count in counts.values())
 
 
