@@ -26,6 +26,7 @@ Count = Annotated[int, Range(1, 2**31 - 1)]
 Natural = Annotated[int, Range(0, 2**31 - 1)]
 Seed = Annotated[int, Range(0, 2**32 - 1)]
 Rate = Annotated[float, Range(0)]
+Positive = Annotated[float, Range(math.ulp(0))]
 
 
 def check(name: str, value: Any, annotation: Any) -> None:
@@ -97,6 +98,8 @@ def _fits(value: Any, annotation: Any) -> bool:
 def _describe(annotation: Any) -> str:
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is Annotated and isinstance(limits := arguments[1], Range):
+        if limits.low == math.ulp(0):
+            return "a number above 0"
         upper = f"to {limits.high:,}" if math.isfinite(limits.high) else "up"
         return f"{_describe(arguments[0])} from {limits.low} {upper}"
     if origin is typing.Literal:

@@ -61,6 +61,8 @@ class Learner:
       objectives: Keyed by the split that each draws its tasks from; most have only "train".
       evaluate: `(meta, task, key) -> metrics` on a held-out task. A metric is a scalar, or a
         vector with an entry for each inner step from step 0, the last being the score.
+      check: `(task) ->` raises `InputError` if the method cannot take such tasks. It sees one
+        from training and one that is held out, in NumPy, before anything else.
       choose: `(key, step) ->` the position in `objectives` of the one to take at that step.
       score: Ranks checkpoints by their mean validation metrics. Higher is better.
       after_validation: `(meta, step, mean metrics) -> (meta, stop)`, for curricula.
@@ -73,6 +75,7 @@ class Learner:
     init: Callable[[jax.Array, PyTree], Meta]
     objectives: Mapping[str, Objective]
     evaluate: Callable[[Meta, PyTree, jax.Array], Metrics]
+    check: Callable[[PyTree], None] = lambda task: None
     choose: Callable[[jax.Array, jax.Array], jax.Array | int] = lambda key, step: 0
     score: Callable[[Mapping[str, float]], float] = accuracy_or_loss
     after_validation: Callable[[Meta, int, Mapping[str, float]], tuple[Meta, bool]] | None = None

@@ -14,7 +14,7 @@ from distmeta.learner import Meta
 from distmeta.runtime import hosts, run_directory
 from distmeta.runtime.checkpoint_format import sha256, unflatten
 from distmeta.runtime.checkpoints import Checkpoints
-from distmeta.runtime.evaluation import Evaluator, final, interval
+from distmeta.runtime.evaluation import Evaluator, by_source, interval, intervals
 from distmeta.runtime.mesh import to_devices
 from distmeta.runtime.plan import Plan, make_plan, one_task
 from distmeta.runtime.storage import resolve, to_json, write_whole
@@ -74,9 +74,13 @@ def score(
         "protocol": experiment.learner.protocol,
         "data": experiment.data.name,
         "class_split": experiment.data.split_name,
-        "metrics": {name: interval(x) for name, x in final(scores).items()},
+        "metrics": intervals(scores),
         "by_inner_step": {
             name: list(map(interval, x.T)) for name, x in scores.items() if x.ndim > 1
+        },
+        "by_source": {
+            part: {"episodes": len(next(iter(some.values()))), "metrics": intervals(some)}
+            for part, some in by_source(experiment.data, split, scores).items()
         },
         "baselines": {},
         "last_step": latest[0],

@@ -4,7 +4,6 @@ import contextlib
 import logging
 
 import jax
-import numpy as np
 from etils import epath
 
 from distmeta import results
@@ -13,7 +12,7 @@ from distmeta.experiment import Experiment
 from distmeta.runtime import hosts, run_directory, signals
 from distmeta.runtime.checkpoint_format import Saved, named_arrays, unflatten
 from distmeta.runtime.checkpoints import Checkpoints
-from distmeta.runtime.evaluation import Evaluator, final
+from distmeta.runtime.evaluation import Evaluator, mean_scores
 from distmeta.runtime.mesh import to_devices, to_host
 from distmeta.runtime.metric_log import MetricLog
 from distmeta.runtime.periodic import ActionRunner, Trigger
@@ -98,7 +97,7 @@ def meta_train(
 
             if scheduled or done:
                 scores = evaluator(state.meta, "val", experiment.eval_episodes, stop_if_asked)
-                means = {name: float(np.mean(x)) for name, x in final(scores).items()}
+                means = mean_scores(experiment.data, "val", scores)
                 log.info("step %d validation  %s", step, brief(means))
                 metric_log.write(step, "val", means)
                 checkpoints.rank(step, experiment.learner.score(means))

@@ -1,7 +1,10 @@
 import os
 
 # Before JAX loads: no accelerator, no cluster, no cloud look-ups. Child processes inherit these.
-os.environ |= {"JAX_PLATFORMS": "cpu", "NO_GCE_CHECK": "true"}
+os.environ["JAX_PLATFORMS"] = os.environ.get("DISTMETA_TEST_PLATFORM", "cpu")
+os.environ["NO_GCE_CHECK"] = "true"
+# The tests compile much and compute little, and need true float32 on an accelerator too.
+os.environ |= {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1", "JAX_DEFAULT_MATMUL_PRECISION": "highest"}
 for name in [name for name in os.environ if name.startswith(("SLURM_", "TPU_", "MEGASCALE_"))]:
     del os.environ[name]
 
@@ -35,6 +38,21 @@ def omniglot_path(tmp_path_factory):
 @pytest.fixture(scope="session")
 def cifar_path(tmp_path_factory):
     return samples.write_cifar(tmp_path_factory.mktemp("cifar"))
+
+
+@pytest.fixture(scope="session")
+def mixture_path(tmp_path_factory):
+    return samples.write_cifar(samples.write_omniglot(tmp_path_factory.mktemp("mixture")))
+
+
+@pytest.fixture(scope="session")
+def mini_path(tmp_path_factory):
+    return samples.write_mini_imagenet(tmp_path_factory.mktemp("mini"))
+
+
+@pytest.fixture(scope="session")
+def tfds_path(tmp_path_factory):
+    return samples.write_tfds(tmp_path_factory.mktemp("tfds"))
 
 
 @pytest.fixture

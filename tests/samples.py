@@ -1,6 +1,7 @@
 """Small made-up data sets in the layouts of the real ones, and readers for a run's files."""
 
 import io
+import itertools
 import json
 import zipfile
 
@@ -16,6 +17,11 @@ def png(pixels):
     buffer = io.BytesIO()
     Image.fromarray(pixels).save(buffer, "png")
     return buffer.getvalue()
+
+
+def flat_png(label, number):
+    """Its red is the class, and its green is the image."""
+    return png(np.full((32, 32, 3), (label, number, 200), np.uint8))
 
 
 def write_omniglot(folder):
@@ -36,14 +42,57 @@ def write_omniglot(folder):
 
 
 def write_cifar(folder):
-    """18 classes of 6 flat images, whose red is the class and whose green is the image."""
+    """18 classes of 6 flat images."""
     with zipfile.ZipFile(folder / "cifar100.zip", "w") as archive:
         for label, number in np.ndindex(18, 6):
-            pixels = np.full((32, 32, 3), (label, number, 200), np.uint8)
-            archive.writestr(f"cifar100/data/{CIFAR_CLASSES[label]}/{number}.png", png(pixels))
+            name = f"cifar100/data/{CIFAR_CLASSES[label]}/{number}.png"
+            archive.writestr(name, flat_png(label, number))
         for split, part in PARTS.items():
             lines = "\n".join(CIFAR_CLASSES[part])
             archive.writestr(f"cifar100/splits/bertinetto/{split}.txt", lines)
+    return folder
+
+
+def write_mini_imagenet(folder):
+    (folder / "images").mkdir()
+    for split, part in PARTS.items():
+        lines = ["filename,label\n"]
+        for label, number in itertools.product(range(18)[part], range(6)):
+            (folder / f"images/n{label:02}{number:05}.png").write_bytes(flat_png(label, number))
+            lines.append(f"n{label:02}{number:05}.png,n{label:02}\n")
+        (folder / f"{split}.csv").write_text("".join(lines))
+    return folder
+
+
+def write_tfds(folder):
+    """30 classes of 6 flat images, in two splits that overlap, and one image without a label."""
+    from distmeta.data.tfds_builder import tfds
+
+    class Things(tfds.core.GeneratorBasedBuilder):
+        VERSION = tfds.core.Version("1.0.0")
+
+        def _info(self):
+            features = {
+                "image": tfds.features.Image(),
+                "label": tfds.features.ClassLabel(num_classes=30),
+            }
+            return tfds.core.DatasetInfo(
+                builder=self, features=tfds.features.FeaturesDict(features)
+            )
+
+        def _split_generators(self, dl_manager):
+            return {
+                "train": self._generate_examples(range(4)),
+                "test": self._generate_examples(range(3, 6)),
+            }
+
+        def _generate_examples(self, numbers):
+            yield "none", {"image": io.BytesIO(flat_png(99, 99)), "label": -1}
+            for label, n in itertools.product(range(30), numbers):
+                yield f"{label} {n}", {"image": io.BytesIO(flat_png(label, n)), "label": label}
+
+    config = tfds.download.DownloadConfig(try_download_gcs=False)
+    Things(data_dir=folder, file_format="array_record").download_and_prepare(download_config=config)
     return folder
 
 

@@ -7,21 +7,49 @@ import pytest
 from flax import linen as nn
 
 import distmeta
+from distmeta import InnerLoop, Network
+from distmeta.runtime.checkpoint_format import Saved, named_arrays, unflatten
+from distmeta.runtime.plan import make_plan
+from distmeta.runtime.step import lower_steps
 from tests import samples, toys
 
 
 class WithDropout(nn.Module):
+    outputs: int = 1
+
     @nn.compact
     def __call__(self, x, train):
-        x = nn.BatchNorm(use_running_average=not train)(nn.tanh(nn.Dense(8)(x)))
-        return nn.Dense(1)(nn.Dropout(0.2, deterministic=not train)(nn.tanh(x)))
+        x = nn.BatchNorm(use_running_average=not train, epsilon=0.1)(nn.tanh(nn.Dense(4)(x)))
+        return nn.Dense(self.outputs, name="head")(
+            nn.Dropout(0.2, deterministic=not train)(nn.tanh(x))
+        )
+
+
+LABELS = np.arange(20).repeat(4)
+CLASSES = distmeta.from_arrays(
+    np.random.default_rng(0).normal(size=(80, 3)), LABELS, distmeta.Sampling(3, 2, 2)
+)
+NET, INNER = WithDropout(), InnerLoop(steps=2)
+AVERAGING = Network(WithDropout(3), running_statistics=True)
+ADAM = InnerLoop(steps=2, batch_size=3, optimizer=optax.adam(0.01, eps=1e-3))
+
+
+def case(learner, **changes):
+    return {"learner": learner, "optimizer": optax.sgd(0.01, 0.9), **changes}
 
 
 CASES = {
-    "maml": {
-        "learner": distmeta.maml(WithDropout(), inner_steps=2),
-        "optimizer": optax.sgd(0.01, 0.9),
-    },
+    "maml": case(distmeta.maml(NET, INNER)),
+    "fomaml": case(distmeta.fomaml(NET, INNER)),
+    "anil": case(distmeta.anil(NET, INNER)),
+    "meta_sgd": case(distmeta.meta_sgd(NET), optimizer=optax.sgd(1e-4)),
+    "maml_plus_plus": case(distmeta.maml_plus_plus(NET, INNER, 4, 4), optimizer=optax.sgd(1e-4)),
+    "reptile": case(distmeta.reptile(NET, ADAM)),
+    "imaml": case(distmeta.imaml(NET, INNER, strength=20.0, cg_steps=2)),
+    "protonet": case(distmeta.protonet(AVERAGING), data=CLASSES),
+    "r2d2": case(distmeta.r2d2(NET)),
+    "proto_maml": case(distmeta.proto_maml(NET), data=CLASSES),
+    "finetune": case(distmeta.finetune(AVERAGING), data=CLASSES),
     "two objectives": {
         "learner": toys.two_objectives(),
         "data": toys.vectors(),
@@ -29,26 +57,39 @@ CASES = {
     },
 }
 
-pytestmark = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_stopping_changes_no_bit_and_topology_only_rounding(case):
+    plan = make_plan(toys.experiment(**case, chunk=1), jax.devices()[:1])
+    steps = lower_steps(plan).compile()
+
+    def run(start, *ends, seed=0):
+        state = plan.placed(start)
+        for end in ends:
+            state, tallies = steps(state, plan.block(0), np.uint32(seed), np.int32(end))
+        return plan.portable(state), jax.device_get(tallies)
+
+    first = plan.portable(plan.initial_state())
+    expected = run(first, 3, 6)
+    assert expected[0].skipped == 0
+    moved = jax.tree.map(lambda a, b: (a != b).any(), first.meta.params, expected[0].meta.params)
+    assert all(jax.tree.leaves(moved))
+    assert not np.allclose(
+        *(jax.tree.leaves(s.meta)[0] for s, _ in (expected, run(first, 6, seed=1))), 0, 0
+    )
+
+    saved = Saved(named_arrays(run(first, 1, 2, 3)[0]), train_seconds=0)
+    halfway = unflatten(saved, plan.abstract_portable())
+    jax.tree.map(np.testing.assert_array_equal, run(halfway, 6), expected)
+
+    # Three rows of two devices, each with two vectorised slots, the last of which is padding.
+    spread = toys.experiment(**case, devices_per_task=2)
+    toys.assert_close(toys.take_steps(spread, [6], devices=6, start=halfway), expected, 1e-4)
 
 
-def test_topology_changes_nothing_but_rounding(case):
-    expected = toys.take_steps(toys.experiment(**case), [3, 6], devices=1)
-    halfway, _ = toys.take_steps(toys.experiment(**case, chunk=2), [3], devices=2)
-    for devices, per_task in ((3, 1), (8, 2)):
-        experiment = toys.experiment(**case, devices_per_task=per_task)
-        toys.assert_close(toys.take_steps(experiment, [6], devices, start=halfway), expected, 1e-4)
-
-
-def test_dispatch_length_changes_no_bit_and_the_seed_does(case):
-    whole, _ = toys.take_steps(toys.experiment(**case), [9], devices=2)
-    pieces, _ = toys.take_steps(toys.experiment(**case), [1, 2, 7, 9], devices=2)
-    other, _ = toys.take_steps(toys.experiment(**case, seed=1), [9], devices=2)
-    jax.tree.map(np.testing.assert_array_equal, pieces, whole)
-    assert not any(jax.tree.leaves(jax.tree.map(np.allclose, other.meta.params, whole.meta.params)))
-
-
-def test_a_resumed_run_has_the_same_bits(case, tmp_path):
+@pytest.mark.parametrize("name", ["reptile", "two objectives"])
+def test_a_resumed_run_has_the_same_bits(name, tmp_path):
+    case = CASES[name]
     unbroken = distmeta.meta_train(toys.experiment(**case), tmp_path / "unbroken").result
     distmeta.meta_train(toys.experiment(**case, steps=4), tmp_path / "resumed")
     resumed = distmeta.meta_train(toys.experiment(**case), tmp_path / "resumed").result

@@ -37,7 +37,7 @@ def everything(workdir):
 
 def test_a_run_moves_between_topologies_and_equals_one_device(tmp_path):
     # A constant rate, so that raising STEPS gives the run that had them from the start.
-    options = [*SHORT, "-p", "optax.adam.learning_rate=1e-3"]
+    options = [*SHORT, "-p", "SCHEDULE=1e-3"]
     subprocess.run([*TRAIN, *options, "--cpu-devices=1", f"--workdir={tmp_path}/one"], check=True)
     for hosts, steps, per_task, devices in (
         (2, 4, 1, 2),

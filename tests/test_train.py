@@ -13,7 +13,7 @@ from tensorboardX.proto.event_pb2 import Event
 
 import distmeta
 from distmeta import Action, Every, InputError, Preempted, meta_train
-from distmeta.data.pipeline import grid
+from distmeta.data.addresses import grid
 from distmeta.errors import DistmetaError
 from tests import samples, toys
 
@@ -128,13 +128,15 @@ def test_actions_timed_saves_and_the_profiler_fire(tmp_path):
     timed = {"checkpoint_every": Every(seconds=0), "keep_checkpoints": 99}
     meta_train(toys.experiment(actions=actions, profile=Every(at=[2]), **timed), tmp_path)
     assert (list(seen), later) == ([0, 5, 7, 10], [0, 6, 12])
-    assert (seen[0].params["head"]["bias"] == 0).all()  # A copy, which later steps left alone.
+    assert (
+        seen[0].params["model"]["head"]["bias"] == 0
+    ).all()  # A copy, which later steps left alone.
     assert {5, 7, 10} < set(samples.saved_steps(tmp_path))
     assert list(tmp_path.glob("profile/**/*.xplane.pb"))
 
 
 def test_a_run_of_non_finite_steps_stops_with_advice(tmp_path):
-    learner = distmeta.maml(distmeta.MLP(1, (8,)), inner_rate=1e30)
+    learner = distmeta.maml(distmeta.MLP(1, (8,)), distmeta.InnerLoop(1e30))
     with pytest.raises(DistmetaError, match=r"3 steps in a row.*INNER_RATE"):
         meta_train(toys.experiment(learner=learner, max_skipped_steps=3), tmp_path)
     assert samples.logged(tmp_path)[0]["skipped_steps"] == 2
@@ -145,7 +147,10 @@ def test_a_run_of_non_finite_steps_stops_with_advice(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"learner": distmeta.maml(distmeta.MLP(1, (8,)), 0.5)}, "inner_rate: was 0.01, now 0.5"),
+        (
+            {"learner": distmeta.maml(distmeta.MLP(1, (8,)), distmeta.InnerLoop(0.5))},
+            "inner.rate: was None, now 0.5",
+        ),
         ({"data": distmeta.sinusoid(shots=6)}, "data.shots: was 5, now 6"),
         ({"steps": 11}, "may only rise"),
         ({"optimizer": optax.sgd(0.1)}, "does not fit this model or optimizer"),

@@ -13,6 +13,9 @@ def summary(result: dict[str, Any]) -> str:
         lines.append("inner step" + "".join(f"{name:>22}" for name in curves))
         for step, points in enumerate(zip(*curves.values(), strict=False)):
             lines.append(f"{step:10}" + "".join(f"{_interval(point):>22}" for point in points))
+    for part, scores in result["by_source"].items():
+        each = "  ".join(f"{k} {_interval(v)}" for k, v in scores["metrics"].items())
+        lines.append(f"{part}, {scores['episodes']:,} episodes: {each}")
     metrics = result["metrics"].items()
     return "\n".join([*lines, *(f"{result['split']} {k}: {_interval(v)}" for k, v in metrics)])
 

@@ -28,6 +28,7 @@ class Use(NamedTuple):
     scopes: tuple[str, ...]
     selector: str
     fixed: bool  # Whether its settings must stay the same on resume.
+    called: bool = True  # By gin, and not handed over as a function.
 
     def origins(self) -> list[Key]:
         """Where its bindings may come from, the most general first."""
@@ -126,9 +127,8 @@ def uses(ignored: Collection[str] = ()) -> list[Use]:
                 continue
             for reference in references(value):
                 scopes, selector = tuple(reference.scopes) or use.scopes, reference.config_key[1]
-                yield from walk(
-                    Use(scopes, selector, use.is_fixed(parameter)), (*path, use.origins()[-1])
-                )
+                referred = Use(scopes, selector, use.is_fixed(parameter), reference.evaluate)
+                yield from walk(referred, (*path, use.origins()[-1]))
 
     found = list(walk(Use((), ROOT, fixed=True), ()))
     seen = {use.selector for use in found}

@@ -17,10 +17,11 @@ from distmeta.errors import InputError
 from distmeta.experiment import Experiment, plain_repr
 from distmeta.runtime.run_directory import Recipe
 
-_CONFIGURABLE = (
-    "Action", "Conv4", "Every", "Experiment", "MLP",
-    "chain", "cifar_fs", "maml", "omniglot", "sinusoid",
-)  # fmt: skip
+# The public names that a recipe has no use for.
+_PYTHON_ONLY = {
+    "Addresses", "Episode", "Fit", "InputError", "Learner", "Meta", "Method", "Objective",
+    "Outcome", "Preempted", "Source", "evaluate", "from_arrays", "meta_train",
+}  # fmt: skip
 
 
 def load(
@@ -41,7 +42,9 @@ def load(
     """
     _register()
     gin.clear_config()
-    needed = sorted(parsing.parse(files, overrides))
+    needed = sorted(
+        parsing.parse(files, overrides, _keep_training_sizes if evaluating else lambda: None)
+    )
     validation.check_used(needed)
     if evaluating:
         validation.check_used_in_evaluation(needed)
@@ -59,12 +62,14 @@ def load(
 
 @functools.cache
 def _register() -> None:
-    for name in _CONFIGURABLE:
+    for name in sorted(set(distmeta.__all__) - _PYTHON_ONLY):
         gin.external_configurable(getattr(distmeta, name), name, module="distmeta")
-    for name, function in inspect.getmembers(optax, inspect.isfunction):
-        returns = str(inspect.signature(function).return_annotation)
-        if name != "chain" and ("GradientTransformation" in returns or name.endswith("schedule")):
-            gin.external_configurable(function, name, module="optax")
+    for module in (optax, optax.contrib):
+        for name, function in inspect.getmembers(module, inspect.isfunction):
+            returns = str(inspect.signature(function).return_annotation)
+            is_schedule = function.__module__.startswith("optax.schedules")
+            if ("GradientTransformation" in returns or is_schedule) and name != "chain":
+                gin.external_configurable(function, name, module=module.__name__)
 
 
 def _keep_schedule_lengths(first_steps: int) -> None:
@@ -77,6 +82,13 @@ def _keep_schedule_lengths(first_steps: int) -> None:
             bindings.table()[key][parameter] = bindings.substitute(
                 value, lambda ref: first_steps if bindings.macro_name(ref) == "STEPS" else ref
             )
+
+
+def _keep_training_sizes() -> None:
+    """Stops TRAIN_WAYS and its like from following WAYS, which is about to mean evaluation's."""
+    for key, values in bindings.table().items():
+        if key[1] == MACRO and key[0].startswith("TRAIN_"):
+            values["value"] = bindings.expand(values["value"])
 
 
 def _recipe() -> Recipe:

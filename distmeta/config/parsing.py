@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import tokenize
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import PathFinder
 from typing import Any
 
@@ -27,9 +27,12 @@ _IMPORT_PATH = "# Import from: "
 _searched: set[str] = set()
 
 
-def parse(files: Sequence[epath.PathLike], overrides: Sequence[str]) -> set[Setting]:
-    """Parses everything in order. Returns the settings that the final config must make use of.
+def parse(
+    files: Sequence[epath.PathLike], overrides: Sequence[str], between: Callable[[], None]
+) -> set[Setting]:
+    """Parses the files, calls `between`, and parses the overrides.
 
+    Returns the settings that the final config must make use of.
     Those are the overrides, and whatever a user's file sets and does not use itself. The rest may
     be displaced, as when a later file brings another optimizer.
     """
@@ -58,6 +61,7 @@ def parse(files: Sequence[epath.PathLike], overrides: Sequence[str]) -> set[Sett
             gin.parse_config(text)
         live = bindings.live_keys()
         needed |= {setting for setting in _changed(before | shipped) if setting[0] not in live}
+    between()
     before = bindings.snapshot()
     for override in overrides:
         _parse_override(override.strip())

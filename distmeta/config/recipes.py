@@ -23,5 +23,11 @@ def find(recipe: str) -> Path:
         if path.is_file():
             return path.absolute()
     close = difflib.get_close_matches(recipe, shipped(), n=1)
+    data, _, learner = recipe.partition("_")
+    alike = [name for name in shipped() if name.startswith(f"{data}_")]
+    if alike and (FOLDER / f"learners/{learner}.gin").is_file():
+        raise InputError(
+            f"No recipe runs {learner} on {data}. For that data there are {', '.join(alike)}."
+        )
     hint = f"Did you mean {close[0]}?" if close else "`distmeta recipes` lists the shipped ones."
     raise InputError(f"{recipe!r} is neither a shipped recipe nor a file. {hint}")

@@ -34,7 +34,8 @@ def check_used(settings: Iterable[Setting]) -> None:
 def check_used_in_evaluation(settings: Iterable[Setting]) -> None:
     live = bindings.live_keys(_TRAINING_ONLY)
     for key, parameter in settings:
-        if key not in live or (key[1] == ROOT and parameter in _TRAINING_ONLY):
+        is_size = key[1] == MACRO and key[0].startswith("TRAIN_")
+        if key not in live or is_size or (key[1] == ROOT and parameter in _TRAINING_ONLY):
             raise InputError(
                 f"{bindings.name_of(key, parameter)} only affects training. Evaluation scores the "
                 "checkpoint that validated best, on episodes that DATA_SEED fixes."
@@ -54,6 +55,15 @@ def check_values() -> None:
         key, bound = use.origins()[-1], use.bindings()
         if use.selector == ROOT and not bound:
             raise InputError("The config defines no experiment. Name a shipped recipe first.")
+        if (
+            use.selector.startswith("optax.")
+            and "learning_rate" in bound
+            and not any(other.called for other in uses if other.selector == use.selector)
+        ):
+            raise InputError(
+                f"{use.selector}.learning_rate would be ignored, as the optimizer is handed its "
+                "rate. Set OUTER_RATE, SCHEDULE or INNER_RATE."
+            )
         try:
             hints = checks.annotations(bindings.target(use.selector))
         except NameError:  # Annotations may name types that exist only for a type checker.

@@ -14,9 +14,13 @@ class Addresses:
     split: str
     steps: np.ndarray  # [tasks]
     indices: np.ndarray  # [tasks]
+    training: bool = False  # The tasks are to be trained on, and not just scored.
 
     def __len__(self) -> int:
         return len(self.indices)
+
+    def __getitem__(self, chosen: np.ndarray) -> "Addresses":
+        return dataclasses.replace(self, steps=self.steps[chosen], indices=self.indices[chosen])
 
     def uniform(self, name: str, *shape: int) -> np.ndarray:
         """Numbers in [0, 1) of shape `[tasks, *shape]`. Each `name` gives independent ones."""
@@ -25,6 +29,15 @@ class Addresses:
             state = _split_mix(state, np.atleast_1d(part))
         bits = _split_mix(state[:, None], np.arange(np.prod(shape, dtype=int)))
         return (bits >> 11).view(np.int64).reshape(len(self), *shape) * 2.0**-53
+
+
+def grid(
+    seed: int, split: str, steps: np.ndarray, indices: np.ndarray, training: bool = False
+) -> Addresses:
+    """The addresses of the same task indices at several steps, step by step."""
+    return Addresses(
+        seed, split, steps.repeat(len(indices)), np.tile(indices, len(steps)), training
+    )
 
 
 def tag(name: str) -> int:

@@ -1,13 +1,13 @@
 """Episodes from a user's own NumPy arrays."""
 
 import hashlib
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from distmeta.checks import Count, Rate, Seed, checked
-from distmeta.data.classes import Examples, class_episodes, split_by_seed
+from distmeta.checks import Seed, checked
+from distmeta.data.classes import Examples, Shares, class_episodes, split_by_seed
+from distmeta.data.sampling import FIVE_WAY_ONE_SHOT, Sampling
 from distmeta.data.source import Source
 from distmeta.errors import InputError
 
@@ -16,10 +16,8 @@ from distmeta.errors import InputError
 def from_arrays(
     inputs: Any,
     labels: Any,
-    ways: Count = 5,
-    shots: Count = 1,
-    queries: Count = 5,
-    shares: Sequence[Rate] = (0.6, 0.2, 0.2),
+    sampling: Sampling = FIVE_WAY_ONE_SHOT,
+    shares: Shares = (0.6, 0.2, 0.2),
     rotate: bool = False,
     seed: Seed = 0,
 ) -> Source:
@@ -28,9 +26,7 @@ def from_arrays(
     Args:
       inputs: `[examples, ...]`. Type uint8 stands for images, and is scaled to [0, 1].
       labels: `[examples]`, numbers or names.
-      ways: Classes in an episode.
-      shots: Support examples of each class.
-      queries: Query examples of each class.
+      sampling: The size of episodes.
       shares: The proportions of classes for training, validation and test.
       rotate: Turn each class of an episode by a random multiple of 90 degrees.
       seed: Fixes the split and the evaluation episodes.
@@ -43,8 +39,6 @@ def from_arrays(
         )
     if inputs.dtype.kind not in "biuf":
         raise InputError(f"The inputs must be numbers, but have type {inputs.dtype}.")
-    if len(shares) != 3 or not all(shares):
-        raise InputError(f"shares must be three positive numbers, but is {shares}.")
     if inputs.dtype.kind == "f":
         inputs = inputs.astype(np.float32, copy=False)
         if not np.isfinite(inputs).all():
@@ -54,6 +48,4 @@ def from_arrays(
         labels.astype(str), lambda: (inputs, hashlib.sha256(inputs.data).hexdigest())
     )
     split = split_by_seed(examples.labels, shares, seed)
-    return class_episodes(
-        "arrays", examples, split, ways=ways, shots=shots, queries=queries, rotate=rotate, seed=seed
-    )
+    return class_episodes("arrays", examples, split, sampling, rotate=rotate, seed=seed)

@@ -3,9 +3,11 @@
 from distmeta.checks import Count, Seed, checked
 from distmeta.data.classes import class_episodes
 from distmeta.data.downloads import Remote
+from distmeta.data.files import DataPath
 from distmeta.data.image_cache import Decoding
+from distmeta.data.sampling import FIVE_WAY_ONE_SHOT, Sampling
 from distmeta.data.source import Source
-from distmeta.data.standard_sets import DataPath, StandardSet
+from distmeta.data.standard_sets import StandardSet
 
 CIFAR_FS = StandardSet(
     name="cifar_fs",
@@ -27,21 +29,10 @@ CIFAR_FS = StandardSet(
 @checked
 def cifar_fs(
     path: DataPath = None,
-    ways: Count = 5,
-    shots: Count = 1,
-    queries: Count = 5,
+    sampling: Sampling = FIVE_WAY_ONE_SHOT,
     image_size: Count = 32,
     seed: Seed = 0,
 ) -> Source:
     """Small colour photographs. Downloads them unless `path` says where they are."""
     examples, split = CIFAR_FS.read(path, Decoding(image_size, colour=True), seed)
-    return class_episodes(
-        "cifar_fs",
-        examples,
-        split,
-        ways=ways,
-        shots=shots,
-        queries=queries,
-        rotate=False,
-        seed=seed,
-    )
+    return class_episodes("cifar_fs", examples, split, sampling, seed=seed)

@@ -8,9 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from distmeta.checks import Positive
 from distmeta.data.addresses import Addresses, distinct
+from distmeta.data.sampling import Sampling, Size
 from distmeta.data.source import SPLITS, Episode, Source
 from distmeta.errors import InputError
+
+Shares = Sequence[Positive]  # In proportion to the classes of training, validation and test.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,8 +30,10 @@ class ClassSplit(NamedTuple):
     classes: Mapping[str, Sequence[str]]  # The class names of "train", "val" and "test".
 
 
-def split_by_seed(labels: np.ndarray, shares: Sequence[float], seed: int) -> ClassSplit:
+def split_by_seed(labels: np.ndarray, shares: Shares, seed: int) -> ClassSplit:
     """Deals the classes out to training, validation and test in the given proportions."""
+    if len(shares) != 3:
+        raise InputError(f"shares must be three positive numbers, but is {shares}.")
     names = np.unique(labels)
     order = Addresses(seed, "classes", np.zeros(len(names), int), np.arange(len(names)))
     shuffled = names[np.argsort(order.uniform("order"))]
@@ -40,43 +46,50 @@ def class_episodes(
     name: str,
     examples: Examples,
     split: ClassSplit,
+    sampling: Sampling,
     *,
-    ways: int,
-    shots: int,
-    queries: int,
-    rotate: bool,
+    rotate: bool = False,
     seed: int,
 ) -> Source:
-    """Episodes of `ways` classes, labelled in random order, with disjoint support and query.
+    """Episodes whose classes are labelled in random order, with disjoint support and query.
 
     With `rotate`, each class of an episode is turned by a random multiple of 90 degrees.
     """
     names, class_of, sizes = np.unique(examples.labels, return_inverse=True, return_counts=True)
-    _check(
-        name, dict(zip(names.tolist(), sizes.tolist(), strict=True)), split, ways, shots, queries
-    )
+    _check(name, dict(zip(names.tolist(), sizes.tolist(), strict=True)), split, sampling)
     by_class = np.argsort(class_of, kind="stable")
     starts = np.cumsum(sizes) - sizes
     pools = {part: np.searchsorted(names, sorted(split.classes[part])) for part in SPLITS}
     inputs, digest = examples.load()
     if rotate and (inputs.ndim < 3 or inputs.shape[1] != inputs.shape[2]):
         raise InputError(f"Only square images can be rotated, but these are {inputs.shape[1:]}.")
+    sampling.augmentation.check(inputs)
+    orientations = 4 if rotate else 1
 
     def sample(addresses: Addresses) -> Episode:
-        pool = pools[addresses.split]
-        classes = pool[distinct(addresses.uniform("classes", ways), len(pool))]
+        pool, (ways, shots, queries) = pools[addresses.split], sampling.size(addresses.training)
+        picks = distinct(addresses.uniform("classes", ways), len(pool))
+        classes = pool[picks]
         members = distinct(addresses.uniform("examples", ways, shots + queries), sizes[classes])
         rows = by_class[starts[classes][..., None] + members]
-        turns = (4 * addresses.uniform("turns", ways)).astype(int)
+        turns = (orientations * addresses.uniform("turns", ways)).astype(int)
 
-        def gather(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        def gather(rows: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarray]:
             x = np.take(inputs, rows, axis=0)  # [tasks, ways, examples, ...]
-            for turn in (1, 2, 3) if rotate else ():
+            for turn in range(1, orientations):
                 x[turns == turn] = np.rot90(x[turns == turn], turn, axes=(2, 3))
             y = np.arange(ways, dtype=np.int32).repeat(rows.shape[2])
-            return x.reshape(len(x), -1, *inputs.shape[1:]), np.tile(y, (len(x), 1))
+            x = x.reshape(len(x), -1, *inputs.shape[1:])
+            if addresses.training:
+                x = sampling.augmentation.apply(x, addresses, name)
+            return x, np.tile(y, (len(x), 1))
 
-        return Episode(*gather(rows[..., :shots]), *gather(rows[..., shots:]))
+        return Episode(
+            *gather(rows[..., :shots], "support"),
+            *gather(rows[..., shots:], "query"),
+            classes=(picks * orientations + turns).astype(np.int32),
+            class_count=np.full(len(addresses), len(pool) * orientations, np.int32),
+        )
 
     division = json.dumps([digest, {part: pool.tolist() for part, pool in pools.items()}])
     return Source(
@@ -85,33 +98,40 @@ def class_episodes(
         seed=seed,
         split_name=split.name,
         digest=hashlib.sha256(division.encode() + class_of.astype("<i8").tobytes()).hexdigest(),
-        settings={"ways": ways, "shots": shots, "queries": queries, "rotate": rotate},
+        settings={"sampling": sampling, "rotate": rotate},
     )
 
 
-def _check(
-    name: str, sizes: Mapping[str, int], split: ClassSplit, ways: int, shots: int, queries: int
-) -> None:
+def _check(name: str, sizes: Mapping[str, int], split: ClassSplit, sampling: Sampling) -> None:
     seen: set[str] = set()
     for part, classes in split.classes.items():
         where = f"the {part} split of {name} ({split.name})"
         if missing := [label for label in classes if label not in sizes]:
-            raise InputError(f"The data has no examples of {_some(missing)}, listed in {where}.")
+            raise InputError(f"The data has no examples of {some(missing)}, listed in {where}.")
         if shared := sorted(seen.intersection(classes)):
-            raise InputError(f"Splits must not share classes, but {where} repeats {_some(shared)}.")
+            raise InputError(f"Splits must not share classes, but {where} repeats {some(shared)}.")
         seen.update(classes)
-        if len(classes) < ways:
-            raise InputError(
-                f"WAYS is {ways}, but {where} has only {len(classes)} classes. Lower WAYS."
-            )
-        if small := [f"{c} ({sizes[c]})" for c in classes if sizes[c] < shots + queries]:
-            fewest = min(sizes[c] for c in classes)
-            fix = f"Lower their sum to {fewest}" if fewest > 1 else "A class needs two at least"
-            raise InputError(
-                f"SHOTS + QUERIES is {shots} + {queries}, but {where} has classes with fewer "
-                f"examples: {_some(small)}. {fix}."
-            )
+        counts = {label: sizes[label] for label in classes}
+        _check_size(where, counts, sampling.size(training=False), "")
+        if part == "train":
+            _check_size(where, counts, sampling.size(training=True), "TRAIN_")
 
 
-def _some(items: Sequence[str]) -> str:
+def _check_size(where: str, counts: Mapping[str, int], size: Size, prefix: str) -> None:
+    ways, shots, queries = size
+    if len(counts) < ways:
+        raise InputError(
+            f"{prefix}WAYS is {ways}, but {where} has only {len(counts)} classes. "
+            f"Lower {prefix}WAYS."
+        )
+    if small := [f"{label} ({n})" for label, n in counts.items() if n < shots + queries]:
+        fewest = min(counts.values())
+        fix = f"Lower their sum to {fewest}" if fewest > 1 else "A class needs two at least"
+        raise InputError(
+            f"{prefix}SHOTS + {prefix}QUERIES is {shots} + {queries}, but {where} has classes with "
+            f"fewer examples: {some(small)}. {fix}."
+        )
+
+
+def some(items: Sequence[str]) -> str:
     return ", ".join(items[:3]) + (f" and {len(items) - 3:,} more" if len(items) > 3 else "")

@@ -1,12 +1,15 @@
 """Lists the files at a path, whether they lie in folders or in zip archives."""
 
 import functools
+import os
 import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from distmeta.errors import InputError
+
+DataPath = str | os.PathLike | None
 
 
 class File(NamedTuple):
@@ -16,6 +19,18 @@ class File(NamedTuple):
 
     def __str__(self) -> str:
         return str(PurePosixPath(*self.parts))
+
+    def text(self) -> str:
+        try:
+            return self.read().decode("utf-8-sig")
+        except UnicodeDecodeError:
+            raise InputError(f"{self} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def existing(path: str | os.PathLike) -> Path:
+    if not (found := Path(path).expanduser().absolute()).exists():
+        raise InputError(f"The data path {path} does not exist. Check --data.")
+    return found
 
 
 def list_files(path: Path, open_archive: Callable[[str], bool]) -> Iterator[File]:

@@ -3,9 +3,11 @@
 from distmeta.checks import Count, Seed, checked
 from distmeta.data.classes import class_episodes
 from distmeta.data.downloads import Remote
+from distmeta.data.files import DataPath
 from distmeta.data.image_cache import Decoding
+from distmeta.data.sampling import FIVE_WAY_ONE_SHOT, Sampling
 from distmeta.data.source import Source
-from distmeta.data.standard_sets import DataPath, StandardSet
+from distmeta.data.standard_sets import StandardSet
 
 _IMAGES = "https://github.com/brendenlake/omniglot/raw/master/python"
 _LISTS = (
@@ -37,22 +39,12 @@ OMNIGLOT = StandardSet(
 @checked
 def omniglot(
     path: DataPath = None,
-    ways: Count = 5,
-    shots: Count = 1,
-    queries: Count = 1,
+    sampling: Sampling = FIVE_WAY_ONE_SHOT,
     image_size: Count = 28,
     rotate: bool = True,
+    colour: bool = False,
     seed: Seed = 0,
 ) -> Source:
     """Handwritten characters, white on black. Downloads them unless `path` says where they are."""
-    examples, split = OMNIGLOT.read(path, Decoding(image_size, colour=False, invert=True), seed)
-    return class_episodes(
-        "omniglot",
-        examples,
-        split,
-        ways=ways,
-        shots=shots,
-        queries=queries,
-        rotate=rotate,
-        seed=seed,
-    )
+    examples, split = OMNIGLOT.read(path, Decoding(image_size, colour, invert=True), seed)
+    return class_episodes("omniglot", examples, split, sampling, rotate=rotate, seed=seed)

@@ -4,16 +4,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import grain
-import numpy as np
-
-from distmeta.data.addresses import Addresses
 
 T = TypeVar("T")
-
-
-def grid(seed: int, split: str, steps: np.ndarray, indices: np.ndarray) -> Addresses:
-    """The addresses of the same task indices at several steps, step by step."""
-    return Addresses(seed, split, steps.repeat(len(indices)), np.tile(indices, len(steps)))
 
 
 def prefetched(make: Callable[[int], T], numbers: range) -> grain.DatasetIterator[T]:

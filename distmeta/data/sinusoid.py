@@ -8,7 +8,9 @@ from distmeta.data.source import Episode, Source
 
 
 @checked
-def sinusoid(shots: Count = 10, queries: Count = 10, seed: Seed = 0) -> Source:
+def sinusoid(
+    shots: Count = 10, queries: Count = 10, train_shots: Count | None = None, seed: Seed = 0
+) -> Source:
     """y = A sin(x - p), with A in [0.1, 5], p in [0, pi] and x in [-5, 5]."""
 
     def sample(addresses: Addresses) -> Episode:
@@ -16,10 +18,11 @@ def sinusoid(shots: Count = 10, queries: Count = 10, seed: Seed = 0) -> Source:
             return low + (high - low) * addresses.uniform(name, count, 1).astype(np.float32)
 
         amplitude, phase = uniform("amplitude", 1, 0.1, 5), uniform("phase", 1, 0, np.pi)
-        support, query = uniform("support", shots, -5, 5), uniform("query", queries, -5, 5)
+        points = train_shots if train_shots and addresses.training else shots
+        support, query = uniform("support", points, -5, 5), uniform("query", queries, -5, 5)
         return Episode(
             support, amplitude * np.sin(support - phase), query, amplitude * np.sin(query - phase)
         )
 
-    settings = {"shots": shots, "queries": queries}
+    settings = {"shots": shots, "queries": queries, "train_shots": train_shots}
     return Source(name="sinusoid", sample=sample, seed=seed, settings=settings)

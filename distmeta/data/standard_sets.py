@@ -1,8 +1,6 @@
 """Reads a published few-shot data set: PNG files in class folders, and lists of classes."""
 
 import dataclasses
-import logging
-import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,14 +9,10 @@ import numpy as np
 
 from distmeta.data.classes import ClassSplit, Examples, split_by_seed
 from distmeta.data.downloads import Remote, download
-from distmeta.data.files import File, list_files
+from distmeta.data.files import DataPath, File, existing, list_files
 from distmeta.data.image_cache import Decoding, cached_images
 from distmeta.data.source import SPLITS
 from distmeta.errors import InputError
-
-log = logging.getLogger(__name__)
-
-DataPath = str | os.PathLike | None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,14 +29,12 @@ class StandardSet:
 
     def read(self, path: DataPath, decoding: Decoding, seed: int) -> tuple[Examples, ClassSplit]:
         """The examples and split found at `path`, or downloaded if that is None."""
-        root = download(self.name, self.files) if path is None else Path(path).expanduser()
-        if not root.exists():
-            raise InputError(f"The data path {root} does not exist. Check --data.")
+        root = download(self.name, self.files) if path is None else existing(path)
 
         def wanted(archive: str) -> bool:
             return root.is_file() or bool(re.search(self.archive_pattern, archive, re.IGNORECASE))
 
-        files = list(list_files(root.absolute(), wanted))
+        files = list(list_files(root, wanted))
         images = self._images(files)
         if not images:
             raise InputError(
@@ -50,7 +42,9 @@ class StandardSet:
                 f"{', '.join(self.files)}; archives may be unpacked."
             )
         labels = np.array([label for label, _ in images])
-        examples = Examples(labels, lambda: cached_images(self.name, images, decoding))
+        examples = Examples(
+            labels, lambda: cached_images(self.name, images, decoding, through_tfds=True)
+        )
         return examples, self._listed_split(files) or split_by_seed(labels, self.shares, seed)
 
     def _images(self, files: Sequence[File]) -> list[tuple[str, File]]:
@@ -81,9 +75,6 @@ class StandardSet:
         return ClassSplit(self.split_name if standard else "class lists", classes)
 
     def _classes(self, file: File) -> list[str]:
-        try:
-            lines = file.read().decode("utf-8-sig").split()
-        except UnicodeDecodeError:
-            raise InputError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+        lines = file.text().split()
         # Omniglot's lists name each character four times, with a rotation as a further component.
         return sorted({"/".join(line.split("/")[: self.class_depth]) for line in lines})

@@ -1,4 +1,4 @@
-"""Prepares labelled image files as a TFDS data set, without TensorFlow or the network."""
+"""Writes and reads TFDS data sets of labelled images, without TensorFlow or the network."""
 
 import contextlib
 import io
@@ -11,6 +11,7 @@ import tensorflow_datasets as tfds
 from tensorflow_datasets.core.utils import gcs_utils
 
 from distmeta.data.files import File
+from distmeta.errors import InputError
 
 # Constructing any builder would otherwise look for it in a public bucket.
 gcs_utils._is_gcs_disabled = True
@@ -52,7 +53,29 @@ def prepare(images: Sequence[tuple[str, File]], folder: Path) -> None:
 def encoded_images(folder: Path) -> Iterator[tuple[int, bytes]]:
     """The row and bytes of each image of a prepared data set, in any order."""
     builder = tfds.builder_from_directory(folder / ClassImages.name / str(ClassImages.VERSION))
+    return _records(builder, "row")
+
+
+def labelled_images(folder: Path, label: str) -> Iterator[tuple[str, bytes]]:
+    """The class name and bytes of each labelled image of any prepared data set."""
+    builder = tfds.builder_from_directory(folder)
+    features = builder.info.features
+    is_image = "image" in features and isinstance(features["image"], tfds.features.Image)
+    if not is_image or label not in features or features[label].shape != ():
+        raise InputError(
+            f"{builder.name} must have an `image` and one `{label}` for each, but its features are "
+            f"{', '.join(features.keys())}. tfds_images.label can name another for the class."
+        )
+    for value, image in _records(builder, label):
+        if not isinstance(features[label], tfds.features.ClassLabel):
+            yield value.decode() if isinstance(value, bytes) else str(value), image
+        elif value >= 0:  # A test split may withhold its labels. Names need not be distinct.
+            yield f"{value} {features[label].int2str(int(value))}", image
+
+
+def _records(builder: tfds.core.DatasetBuilder, feature: str) -> Iterator[tuple[Any, bytes]]:
     # TFDS would decode a 1-bit PNG to 0 and 1 instead of 0 and 255.
-    records = builder.as_data_source("train", decoders={"image": tfds.decode.SkipDecoding()})
-    for record in records:
-        yield record["row"], record["image"]
+    decoders = {"image": tfds.decode.SkipDecoding()}
+    for split in sorted(builder.info.splits):
+        for record in builder.as_data_source(split, decoders=decoders):
+            yield record[feature], record["image"]

@@ -1,5 +1,6 @@
-"""Runs any flax module on one task's examples, deciding which of them batch norm may see."""
+"""Runs any flax module, deciding from outside what its batch norm sees and where it stops."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -10,95 +11,109 @@ from flax import linen as nn
 
 from distmeta.errors import InputError
 from distmeta.learner import PyTree
-from distmeta.models.conv4 import ConvBlock
+from distmeta.models.conv_block import ConvBlock, Statistics
+
+Path = tuple[str, ...]
 
 
-def initial_params(model: nn.Module, key: jax.Array, x: jax.Array) -> PyTree:
-    """Random weights for inputs like `x`."""
-    with nn.intercept_methods(_interceptor(len(x), len(x), training=False)):
-        variables = model.init(key, _scaled(x), **_mode(model, training=False))
-    if others := variables.keys() - {"params", "batch_stats"}:
-        raise InputError(
-            f"{type(model).__name__} keeps variables in {sorted(others)}. Only parameters and "
-            "flax's batch norm are supported."
-        )
-    return variables["params"]
+@dataclasses.dataclass
+class Pass:
+    """What one run of a module gave, and what it met on the way."""
+
+    outputs: Any = None
+    variables: PyTree = None  # Those that it made or updated.
+    norms: list[Path] = dataclasses.field(default_factory=list)
+    layers: list[Path] = dataclasses.field(default_factory=list)
+    head: nn.Module | None = None  # The layer that was left out.
+    head_input: Any = None
 
 
 def forward(
-    model: nn.Module,
-    params: PyTree,
+    module: nn.Module,
+    variables: PyTree | None,
     x: jax.Array,
-    dropout_key: jax.Array | None = None,
-    support_x: jax.Array | None = None,
-) -> jax.Array:
-    """The model's outputs for `x`, with dropout on only if there is a key for it.
+    key: jax.Array | None,
+    statistics: Statistics,
+    without: Path | None = None,
+) -> Pass:
+    """Runs the module on a batch.
 
-    Batch norm takes its statistics from `support_x`, run through the same weights, so that no row
-    of `x` affects another. Without `support_x` it takes them from `x`.
+    Args:
+      variables: Its collections, or None to make them from `key`.
+      key: For dropout, which is on only if there is one.
+      without: The path of a last layer to leave out, so that the outputs are its inputs.
     """
-    training = dropout_key is not None
-    normalises = False
-
-    def run(inputs: jax.Array, reference: int) -> jax.Array:
-        def found() -> None:
-            nonlocal normalises
-            normalises = True
-
-        with nn.intercept_methods(_interceptor(len(inputs), reference, training, found)):
-            return model.apply(
-                {"params": params},
-                inputs,
-                rngs={"dropout": dropout_key} if dropout_key is not None else {},
-                mutable="batch_stats",  # Running averages are never read, and are dropped here.
-                **_mode(model, training),
-            )[0]
-
-    x = _scaled(x)
-    outputs = run(x, len(x))
-    if not isinstance(outputs, jax.Array):
-        raise InputError(
-            f"The model must return one array, but returns a {type(outputs).__name__}."
-        )
-    if support_x is None or not normalises:
-        return outputs
-    # The first pass only showed that the model has batch norm. The compiler drops it.
-    return run(jnp.concatenate([_scaled(support_x), x]), len(support_x))[len(support_x) :]
-
-
-def _scaled(x: jax.Array) -> jax.Array:
-    """Images travel to the device as bytes."""
-    return jnp.asarray(x) / 255 if x.dtype == jnp.uint8 else jnp.asarray(x)
-
-
-def _mode(model: nn.Module, training: bool) -> dict[str, Any]:
-    accepted = inspect.signature(model.__call__).parameters
+    training = variables is not None and key is not None
+    accepted = inspect.signature(module.__call__).parameters
     flags = {"train": training, "training": training, "deterministic": not training}
-    return {name: value for name, value in flags.items() if name in accepted}
+    mode: dict[str, Any] = {name: value for name, value in flags.items() if name in accepted}
+    found = Pass()
 
-
-def _interceptor(
-    examples: int, reference: int, training: bool, found: Callable[[], None] = lambda: None
-) -> nn.module.Interceptor:
     def intercept(call: Callable, args: tuple, kwargs: dict[str, Any], context: Any) -> Any:
-        layer = context.module if context.method_name == "__call__" else None
+        layer = context.module
+        if context.method_name != "__call__":
+            return call(*args, **kwargs)
+        found.layers.append(layer.path)
+        if layer.path == without:
+            found.head, found.head_input = layer.unbind()[0], args[0]
+            return args[0]
         if isinstance(layer, nn.Dropout) and not training:
             return args[0]
-        if not isinstance(layer, ConvBlock | nn.BatchNorm):
-            return call(*args, **kwargs)
-        found()
-        x = args[0]
-        # A model may have merged other axes, such as time, into the leading one.
-        rows, remainder = divmod(len(x) * reference, examples)
-        if remainder:
-            raise InputError(f"The input of {layer.name} must have the examples on its first axis.")
-        if isinstance(layer, ConvBlock):
-            return call(x, rows)
-        mask = jnp.arange(len(x)).reshape(-1, *[1] * (x.ndim - 1)) < rows
-        if kwargs.get("mask") is not None:
-            mask &= kwargs["mask"]
-        # Flax refuses a mode that is given both to the constructor and to the call.
-        object.__setattr__(layer, "use_running_average", None)
-        return call(x, use_running_average=False, mask=mask)
+        if isinstance(layer, ConvBlock | nn.BatchNorm):
+            found.norms.append(layer.path)
+            return _normalise(layer, call, args[0], kwargs.get("mask"), statistics, len(x))
+        return call(*args, **kwargs)
 
-    return intercept
+    with nn.intercept_methods(intercept):
+        if variables is None:
+            assert key is not None
+            found.outputs, found.variables = module.init_with_output(key, x, **mode)
+        else:
+            rngs = {} if key is None else {"dropout": key}
+            found.outputs, found.variables = module.apply(
+                variables, x, rngs=rngs, mutable="batch_stats", **mode
+            )
+    _check(module, found)
+    return found
+
+
+def _normalise(
+    layer: nn.Module,
+    call: Callable,
+    x: jax.Array,
+    mask: jax.Array | None,
+    statistics: Statistics,
+    examples: int,
+) -> jax.Array:
+    # A model may have merged other axes, such as time, into the leading one.
+    rows, remainder = divmod(len(x) * (statistics.rows or examples), examples)
+    if remainder:
+        raise InputError(f"The input of {layer.name} must have the examples on its first axis.")
+    if isinstance(layer, ConvBlock):
+        return call(x, statistics._replace(rows=rows))
+    first = jnp.arange(len(x)).reshape(-1, *[1] * (x.ndim - 1)) < rows
+    # Flax refuses a mode that is given both to the constructor and to the call.
+    object.__setattr__(layer, "use_running_average", None)
+    return call(
+        x,
+        use_running_average=statistics.running == "read",
+        mask=first if mask is None else first & mask,
+    )
+
+
+def _check(module: nn.Module, found: Pass) -> None:
+    name = type(module).__name__
+    if others := found.variables.keys() - {"params", "batch_stats"}:
+        raise InputError(
+            f"{name} keeps variables in {sorted(others)}. Only parameters and flax's batch norm "
+            "are supported."
+        )
+    if not isinstance(found.outputs, jax.Array):
+        raise InputError(
+            f"{name} must return one array, but returns a {type(found.outputs).__name__}."
+        )
+    if found.head is not None and found.outputs is not found.head_input:
+        raise InputError(
+            f"{name} computes more after its head. Return the head's output as it is, and move "
+            "what follows, such as a softmax, into the head or the loss."
+        )

@@ -8,7 +8,9 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from distmeta.data.addresses import grid
 from distmeta.data.pipeline import prefetched
+from distmeta.data.source import Source
 from distmeta.learner import Meta, PyTree
 from distmeta.runtime.mesh import TASKS
 from distmeta.runtime.plan import Plan
@@ -44,7 +46,9 @@ class Evaluator:
         key = addressed_key(np.uint32(data.seed), split)
 
         def draw(batch: int) -> PyTree:
-            return slots.draw(data, data.seed, split, np.zeros(1, int), batch * slots.tasks)
+            return slots.draw(
+                data, data.seed, split, np.zeros(1, int), training=False, first=batch * slots.tasks
+            )
 
         batches = []
         with contextlib.closing(prefetched(draw, range(-(-episodes // slots.tasks)))) as blocks:
@@ -60,8 +64,31 @@ def final(scores: Scores) -> Scores:
     return {name: x if x.ndim == 1 else x[:, -1] for name, x in scores.items()}
 
 
+def by_source(data: Source, split: str, scores: Scores) -> dict[str, Scores]:
+    """The scores of each part of a mixture. Other sources have none."""
+    if data.origin is None:
+        return {}
+    episodes = np.arange(len(next(iter(scores.values()))))
+    origins = data.origin(grid(data.seed, split, np.zeros(1, int), episodes))
+    return {
+        str(part): {name: x[origins == part] for name, x in scores.items()}
+        for part in np.unique(origins)
+    }
+
+
+def mean_scores(data: Source, split: str, scores: Scores) -> dict[str, float]:
+    """For the log, where the parts of a mixture appear as "part/metric"."""
+    parts = by_source(data, split, final(scores)).items()
+    named = {f"{part}/{name}": x for part, some in parts for name, x in some.items()}
+    return {name: float(np.mean(x)) for name, x in (final(scores) | named).items()}
+
+
 def interval(values: np.ndarray) -> dict[str, float]:
     """The mean over episodes, and the half-width of its 95% confidence interval."""
     with np.errstate(invalid="ignore", over="ignore"):
         spread = values.std(ddof=1) / np.sqrt(len(values)) if len(values) > 1 else np.nan
         return {"mean": float(values.mean()), "ci95": float(1.96 * spread)}
+
+
+def intervals(scores: Scores) -> dict[str, dict[str, float]]:
+    return {name: interval(x) for name, x in final(scores).items()}

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from distmeta.data.pipeline import grid
+from distmeta.data.addresses import grid
 from distmeta.experiment import Experiment
 from distmeta.learner import Meta, PyTree
 from distmeta.runtime.mesh import (
@@ -113,7 +113,10 @@ class Plan:
 
     def _draw(self, steps: np.ndarray) -> dict[str, PyTree]:
         data, seed = self.experiment.data, self.experiment.seed
-        return {name: slots.draw(data, seed, name, steps) for name, slots in self.slots.items()}
+        return {
+            name: slots.draw(data, seed, name, steps, training=True)
+            for name, slots in self.slots.items()
+        }
 
     def _initial_state(self, seed: jax.Array, block: dict[str, PyTree]) -> State:
         learner = self.experiment.learner
@@ -134,7 +137,11 @@ def make_plan(experiment: Experiment, devices: Sequence[jax.Device] | None = Non
     tasks = experiment.per_objective("tasks")
     use_cpu_devices(limit=max(tasks.values()) * experiment.devices_per_task)
     mesh = make_mesh(devices or jax.devices(), experiment.devices_per_task)
-    examples = {name: one_task(experiment, name) for name in experiment.learner.objectives}
+    examples = {
+        name: one_task(experiment, name, training=True) for name in experiment.learner.objectives
+    }
+    for task in (next(iter(examples.values())), one_task(experiment, "val")):
+        experiment.learner.check(task)
     meta = jax.eval_shape(functools.partial(_initial_meta, experiment, examples), np.uint32(0))
     budget = _CHUNK_VALUES.get(jax.default_backend(), _ACCELERATOR_CHUNK_VALUES)
     slots, step_bytes = {}, 1
@@ -148,9 +155,9 @@ def make_plan(experiment: Experiment, devices: Sequence[jax.Device] | None = Non
     return Plan(experiment, mesh, examples, slots, block_steps)
 
 
-def one_task(experiment: Experiment, split: str) -> PyTree:
+def one_task(experiment: Experiment, split: str, training: bool = False) -> PyTree:
     """The first task of a split, in NumPy."""
-    first = grid(experiment.data.seed, split, np.zeros(1, int), np.zeros(1, int))
+    first = grid(experiment.data.seed, split, np.zeros(1, int), np.zeros(1, int), training)
     return jax.tree.map(lambda x: x[0], experiment.data.sample(first))
 
 

@@ -39,7 +39,8 @@ class Progress:
         left = datetime.timedelta(seconds=round((steps - step) * self._seconds / self._steps))
         dropped = f"  skipped {skipped}" if skipped else ""
         speed = f"{rate:,.{0 if rate >= 100 else 1}f} tasks/s"
-        log.info("step %d/%d  %s%s  %s  %s left", step, steps, brief(means), dropped, speed, left)
+        shown = brief({k: v for k, v in means.items() if k not in ("weight_norm", "learning_rate")})
+        log.info("step %d/%d  %s%s  %s  %s left", step, steps, shown, dropped, speed, left)
         timing = {"tasks_per_second": rate, "input_wait": self._waited / self._seconds}
         self._reset()
         return {**means, **timing, "skipped_steps": skipped}

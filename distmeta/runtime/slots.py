@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from distmeta.data.pipeline import grid
+from distmeta.data.addresses import grid
 from distmeta.data.source import Source
 from distmeta.learner import PyTree
 from distmeta.runtime.mesh import TASKS
@@ -46,7 +46,14 @@ class Slots:
         return self.indices().reshape(len(here), -1)[here].ravel()
 
     def draw(
-        self, source: Source, seed: int, split: str, steps: np.ndarray, first: int = 0
+        self,
+        source: Source,
+        seed: int,
+        split: str,
+        steps: np.ndarray,
+        *,
+        training: bool,
+        first: int = 0,
     ) -> PyTree:
         """Global arrays `[steps, slots, ...]` of tasks `first` onward. Hosts build their own."""
         indices = first + self.local_indices()
@@ -57,7 +64,7 @@ class Slots:
             shape = (len(steps), self.total, *x.shape[1:])
             return jax.make_array_from_process_local_data(sharding, local, shape)
 
-        return jax.tree.map(place, source.sample(grid(seed, split, steps, indices)))
+        return jax.tree.map(place, source.sample(grid(seed, split, steps, indices, training)))
 
     def __str__(self) -> str:
         rows, per_task = self.mesh.devices.shape

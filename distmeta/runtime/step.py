@@ -135,15 +135,19 @@ def _outer_step(
         carries={**state.carries, name: carry},
     )
 
-    grad_norm = optax.tree.norm(gradient)
-    finite = jnp.isfinite(grad_norm + optax.tree.norm((trained, meta.shared)))
+    grad_norm, weight_norm = _norm(gradient), _norm(trained)
+    finite = jnp.isfinite(grad_norm + weight_norm + _norm(meta.shared))
     state = jax.tree.map(functools.partial(jnp.where, finite), updated, state)
     state = state._replace(
         step=state.step + 1,
         skipped=state.skipped + ~finite,
         skipped_in_a_row=jnp.where(finite, 0, state.skipped_in_a_row + 1),
     )
-    sums = jax.tree.map(lambda x: jnp.where(finite, x, 0), {**metrics, "grad_norm": grad_norm})
+    metrics = {**metrics, "grad_norm": grad_norm, "weight_norm": weight_norm}
+    # Optax keeps the rate in the state only under `inject_hyperparams`.
+    for _, rate in optax.tree.get_all_with_path(optimizer_state, "learning_rate", _is_array)[:1]:
+        metrics["learning_rate"] = _widened(rate)
+    sums = jax.tree.map(lambda x: jnp.where(finite, x, 0), metrics)
     return state, Tally(jnp.int32(1), finite.astype(jnp.int32), sums)
 
 
@@ -212,6 +216,14 @@ def _constrain(slots: Slots, x: jax.Array, spec: PartitionSpec) -> jax.Array:
 def _widened(x: jax.Array) -> jax.Array:
     """Sums are taken in float32 at least."""
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def _norm(tree: PyTree) -> jax.Array:
+    return optax.tree.norm(jax.tree.map(_widened, tree))
+
+
+def _is_array(path: tuple, value: Any) -> bool:
+    return isinstance(value, jax.Array)
 
 
 def _zeros(shapes: PyTree) -> PyTree:

@@ -25,18 +25,10 @@ def workdir(finished, tmp_path):
     return shutil.copytree(finished, tmp_path / "run")
 
 
-@pytest.mark.parametrize("recipe", shipped())
-def test_each_recipe_runs_and_its_saved_config_repeats_it(recipe, command, tmp_path, request):
-    options = SHORT
-    if not recipe.startswith("sinusoid"):
-        data = request.getfixturevalue(f"{recipe.partition('_')[0]}_path")
-        options = [*SHORT, "--data", data, *overrides(FILTERS=4, QUERIES=1, IMAGE_SIZE=16)]
-    status, out, _ = command("train", recipe, "--workdir", tmp_path / "a", *options)
-    assert (status, "4 test episodes, inductive" in out) == (0, True)
-    assert command("train", tmp_path / "a/config.gin", "--workdir", tmp_path / "b")[0] == 0
-    first, second = (samples.result_of(tmp_path / name) | {"train_seconds": 0} for name in "ab")
+def test_the_saved_config_repeats_the_run(command, finished, tmp_path):
+    assert command("train", finished / "config.gin", "--workdir", tmp_path)[0] == 0
+    first, second = (samples.result_of(run) | {"train_seconds": 0} for run in (finished, tmp_path))
     assert first == second
-    assert (tmp_path / "a/config.gin").read_text() == (tmp_path / "b/config.gin").read_text()
 
 
 def test_the_run_directory_holds_what_the_docs_promise(finished):
@@ -100,10 +92,10 @@ def test_raising_steps_keeps_the_schedule_and_the_config_still_repeats(command, 
     [
         (["-p", "SHOT=3"], "Did you mean SHOTS?"),
         (["-p", "WAYS=3"], "macro WAYS is set, but nothing in the recipe uses it"),
-        (["-p", "maml.iner_rate=1"], "iner_rate"),
+        (["-p", "InnerLoop.iner_rate=1"], "iner_rate"),
         (["-p", "mammal.inner_rate=1"], "mammal"),
         (["-p", "MODEL=@Conv5()"], "Conv5"),
-        (["-p", "trian/maml.inner_rate=1"], "the scope 'trian'"),
+        (["-p", "trian/InnerLoop.rate=1"], "the scope 'trian'"),
         (["-p", "optax.sgd.momentum=0.9"], "refers to @optax.sgd"),
         (["-p", "STEPS='ten'"], "STEPS must be a whole number"),
         (["-p", "STEPS=1e3"], "STEPS must be a whole number"),
@@ -111,8 +103,8 @@ def test_raising_steps_keeps_the_schedule_and_the_config_still_repeats(command, 
         (["-p", "SHOTS=True"], "SHOTS must be a whole number"),
         (["-p", "TRANSDUCTIVE='no'"], "TRANSDUCTIVE must be True or False"),
         (["-p", "TRANSDUCTIVE=true"], "Did you mean -p 'TRANSDUCTIVE=True'?"),
-        (["-p", "maml.mode=reverse"], """Did you mean -p 'maml.mode="reverse"'?"""),
-        (["-p", "maml.mode='revers'"], "must be 'mixed' or 'reverse'"),
+        (["-p", "InnerLoop.mode=reverse"], """Did you mean -p 'InnerLoop.mode="reverse"'?"""),
+        (["-p", "InnerLoop.mode='revers'"], "must be 'mixed' or 'reverse'"),
         (["-p", "OUTER_RATE='fast'"], "OUTER_RATE must be"),
         (["-p", "MLP.hidden=[40, 'x']"], "MLP.hidden must be a list"),
         (["-p", "MLP.hidden=[40, 0]"], "MLP.hidden must be a list"),

@@ -6,8 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distmeta import sinusoid
-from distmeta.data.addresses import _split_mix, distinct
-from distmeta.data.pipeline import grid
+from distmeta.data.addresses import _split_mix, distinct, grid
 
 
 def test_the_generator_is_split_mix_64():
@@ -46,7 +45,7 @@ def test_every_ordered_choice_is_equally_likely():
 
 def test_sinusoids_have_the_published_distribution():
     tasks = sinusoid(5, 10).sample(grid(0, "train", np.arange(100), np.arange(100)))
-    x, y = (np.concatenate(pair, 1)[..., 0] for pair in (tasks[::2], tasks[1::2]))
+    x, y = (np.concatenate(pair, 1)[..., 0] for pair in (tasks[:4:2], tasks[1:4:2]))
     for xs, ys in zip(x[:50], y[:50], strict=True):
         (a, b), residual, *_ = np.linalg.lstsq(np.stack([np.sin(xs), -np.cos(xs)], 1), ys)
         assert residual < 1e-8

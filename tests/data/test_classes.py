@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from distmeta import InputError, from_arrays
-from distmeta.data.pipeline import grid
+from distmeta import InputError, Sampling, from_arrays
+from distmeta.data.addresses import grid
 
 # Classes of unequal sizes, shuffled. An input is its own class and row.
 LABELS = np.random.default_rng(0).permutation(np.arange(25).repeat(6 + np.arange(25) % 4))
@@ -18,11 +18,11 @@ def draw(source, split="train", tasks=200):
 @settings(max_examples=20)
 @given(st.integers(1, 5), st.integers(1, 3), st.integers(1, 3), st.integers(0, 99))
 def test_episodes_are_well_formed_and_splits_share_no_class(ways, shots, queries, seed):
-    source = from_arrays(INPUTS, LABELS, ways, shots, queries, seed=seed)
+    source = from_arrays(INPUTS, LABELS, Sampling(ways, shots, queries), seed=seed)
     seen = []
     for split in ("train", "val", "test"):
         tasks = draw(source, split)
-        x, y = np.concatenate(tasks[::2], 1), np.concatenate(tasks[1::2], 1)
+        x, y = np.concatenate(tasks[:4:2], 1), np.concatenate(tasks[1:4:2], 1)
         for (classes, rows), labels in zip(x.swapaxes(1, 2), y, strict=True):
             assert len(set(rows)) == ways * (shots + queries)
             assert len(set(zip(classes, labels, strict=True))) == len(set(classes)) == ways
@@ -38,15 +38,21 @@ def test_a_label_says_nothing_about_its_class():
 
 def test_a_class_has_one_rotation_within_an_episode():
     corner = np.broadcast_to(np.array([[1, 0], [0, 0]])[..., None], (len(LABELS), 2, 2, 1))
-    tasks = draw(from_arrays(corner, LABELS, shots=2, queries=3, rotate=True))
-    support, query = (x.reshape(200, 5, -1, 4).argmax(-1) for x in tasks[::2])
+    tasks = draw(from_arrays(corner, LABELS, Sampling(5, 2, 3), rotate=True))
+    support, query = (x.reshape(200, 5, -1, 4).argmax(-1) for x in tasks[:4:2])
     turns = np.concatenate([support, query], 2)
     assert (turns == turns[..., :1]).all()
     assert np.abs(np.bincount(turns.ravel()) / turns.size - 0.25).max() < 0.05
 
 
+def test_a_class_keeps_its_number_from_one_episode_to_the_next():
+    tasks = draw(from_arrays(INPUTS, LABELS))
+    pairs = set(zip(tasks.classes.flat, tasks.support_x[..., 0].flat, strict=True))
+    assert sorted(number for number, _ in pairs) == list(range(tasks.class_count[0]))
+
+
 def test_the_digest_follows_the_data_and_the_split():
-    first, same = from_arrays(INPUTS, LABELS), from_arrays(INPUTS.copy(), LABELS, ways=2)
+    first, same = from_arrays(INPUTS, LABELS), from_arrays(INPUTS.copy(), LABELS, Sampling(2))
     others = from_arrays(INPUTS + 1, LABELS), from_arrays(INPUTS, LABELS, seed=1)
     assert first.digest == same.digest
     assert first.digest not in [source.digest for source in others]
@@ -55,9 +61,10 @@ def test_the_digest_follows_the_data_and_the_split():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"ways": 6}, "WAYS is 6, but the val split .* only 5 classes"),
-        ({"shots": 2}, r"SHOTS \+ QUERIES is 2 \+ 5.*Lower their sum to 6"),
-        ({"ways": 2.0}, "ways must be a whole number"),
+        ({"sampling": Sampling(6)}, "WAYS is 6, but the val split .* only 5 classes"),
+        ({"sampling": Sampling(shots=2)}, r"SHOTS \+ QUERIES is 2 \+ 5.*Lower their sum to 6"),
+        ({"sampling": Sampling(train_ways=16)}, "TRAIN_WAYS is 16, but the train split"),
+        ({"sampling": 5}, "sampling must be of type Sampling"),
         ({"labels": LABELS[1:]}, "one label for each input"),
         ({"inputs": np.where(INPUTS[:, 1:] == 7, np.nan, 0)}, "Input 7 holds NaN"),
         ({"rotate": True}, "square images"),

@@ -9,11 +9,11 @@ import zipfile
 import numpy as np
 import pytest
 
-from distmeta import InputError, cifar_fs, omniglot
+from distmeta import InputError, Sampling, cifar_fs, omniglot
 from distmeta.data import omniglot as omniglot_module
 from distmeta.data import tfds_builder
+from distmeta.data.addresses import grid
 from distmeta.data.downloads import Remote
-from distmeta.data.pipeline import grid
 from tests import samples
 
 
@@ -78,7 +78,7 @@ def test_a_changed_image_is_noticed(copy):
 
 def test_without_lists_the_seed_splits_the_classes(copy):
     shutil.rmtree(copy / "splits")
-    first, second = omniglot(copy, ways=2), omniglot(copy, ways=2, seed=3)
+    first, second = omniglot(copy, Sampling(2)), omniglot(copy, Sampling(2), seed=3)
     assert (first.split_name, second.split_name) == ("seed 0", "seed 3")
     assert first.digest != second.digest
 

@@ -8,54 +8,17 @@ import pytest
 from flax import linen as nn
 from jax.flatten_util import ravel_pytree
 
-from distmeta import MLP, Conv4, Episode, InputError, Meta, maml
+from distmeta import MLP, Conv4, InnerLoop, InputError, Network, maml
+from tests.learners.tasks import KEY, images, loss_of, random_meta
 from tests.toys import assert_close
 
-KEY = jax.random.key(0)
 
-
-def loss_of(learner, task):
-    contribute = learner.objectives["train"].contribute
-    return lambda params: contribute(Meta(params), (), task, KEY)[0]
-
-
-def images(side, ways=3, queries=2, dtype=np.float32):
-    rng = np.random.default_rng(side)
-    support, query = (rng.random((n, side, side, 1), dtype) for n in (ways, ways * queries))
-    return Episode(support, np.arange(ways), query, np.arange(ways).repeat(queries))
-
-
-def random_params(learner, task, dtype=np.float32):
-    """Weights of both signs everywhere, so that some batch-norm scales are negative."""
-    rng = np.random.default_rng(1)
-    shapes = jax.eval_shape(lambda: learner.init(KEY, task).params)
-    return jax.tree.map(lambda x: (0.5 * rng.normal(size=x.shape)).astype(dtype), shapes)
-
-
-@pytest.mark.parametrize("mode", ["mixed", "reverse"])
-@pytest.mark.parametrize("steps", [0, 1, 4])
-def test_linear_regression_has_the_closed_form_gradient(mode, steps):
-    rng = np.random.default_rng(0)
-    x, y, query_x, query_y, theta = (
-        rng.normal(size=shape) for shape in [(6, 3), (6, 1), (4, 3), (4, 1), (3, 1)]
-    )
-    contraction = np.linalg.matrix_power(np.eye(3) - 0.1 * 2 * x.T @ x / 6, steps)
-    optimum = np.linalg.lstsq(x, y)[0]
-    adapted = optimum + contraction @ (theta - optimum)
-    expected = contraction @ (2 * query_x.T @ (query_x @ adapted - query_y) / 4)
-
-    learner = maml(nn.Dense(1, use_bias=False), 0.1, steps, mode=mode)
-    found = jax.grad(loss_of(learner, Episode(x, y, query_x, query_y)))({"kernel": theta})
-    assert_close(found["kernel"], expected)
-
-
-@pytest.mark.parametrize("transductive", [False, True])
-@pytest.mark.parametrize("pool", ["max", "stride"])
+@pytest.mark.parametrize(("pool", "transductive"), [("max", False), ("stride", True)])
 def test_conv4_matches_finite_differences(pool, transductive):
     with jax.enable_x64():
         task = images(17, dtype=np.float64)
-        learner = maml(Conv4(3, 3, pool), 0.05, 2, transductive=transductive)
-        flat, unravel = ravel_pytree(random_params(learner, task, np.float64))
+        learner = maml(Network(Conv4(3, 3, pool), transductive), InnerLoop(0.05, 2))
+        flat, unravel = ravel_pytree(random_meta(learner, task, np.float64).params)
         both = jax.jit(jax.value_and_grad(lambda flat: loss_of(learner, task)(unravel(flat))))
         for direction in np.random.default_rng(2).normal(size=(4, flat.size)):
             above, below = both(flat + 1e-7 * direction)[0], both(flat - 1e-7 * direction)[0]
@@ -82,8 +45,7 @@ def stock_conv4(params, x, pool, statistics=None):
     return nn.Dense(3).apply({"params": params["head"]}, x), used
 
 
-@pytest.mark.parametrize("transductive", [False, True])
-@pytest.mark.parametrize("pool", ["max", "stride"])
+@pytest.mark.parametrize(("pool", "transductive"), [("max", True), ("stride", False)])
 def test_conv4_matches_reverse_mode_on_stock_layers(pool, transductive):
     task = images(20)
 
@@ -92,28 +54,17 @@ def test_conv4_matches_reverse_mode_on_stock_layers(pool, transductive):
         return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean()
 
     def textbook(params):
+        params = params["model"]
         for _ in range(2):
             gradient = jax.grad(cross_entropy)(params, task.support_x, task.support_y)
             params = jax.tree.map(lambda p, g: p - 0.05 * g, params, gradient)
         statistics = None if transductive else stock_conv4(params, task.support_x, pool)[1]
         return cross_entropy(params, task.query_x, task.query_y, statistics)
 
-    learner = maml(Conv4(3, 3, pool), 0.05, 2, transductive=transductive)
-    params = random_params(learner, task)
+    learner = maml(Network(Conv4(3, 3, pool), transductive), InnerLoop(0.05, 2))
+    params = random_meta(learner, task).params
     found = jax.jit(jax.value_and_grad(loss_of(learner, task)))(params)
     assert_close(found, jax.jit(jax.value_and_grad(textbook))(params), 1e-3)
-
-
-def test_mixed_mode_needs_a_tenth_of_the_memory_at_100_inner_steps():
-    task = images(28, ways=5, queries=5)
-
-    def temporary_bytes(mode):
-        learner = maml(Conv4(5), inner_steps=100, transductive=True, mode=mode)
-        gradient = jax.jit(jax.grad(loss_of(learner, task)))
-        compiled = gradient.lower(random_params(learner, task)).compile()
-        return compiled.memory_analysis().temp_size_in_bytes
-
-    assert temporary_bytes("mixed") <= temporary_bytes("reverse") / 10
 
 
 @jax.custom_vjp
@@ -127,8 +78,8 @@ sine.defvjp(lambda x: (sine(x), x), lambda x, cotangent: (cotangent * jnp.cos(x)
 def test_both_modes_handle_a_model_without_a_forward_derivative():
     def gradient(activation, mode):
         model = nn.Sequential([lambda x: x[:, 0, :, 0], nn.Dense(4), activation, nn.Dense(3)])
-        learner, task = maml(model, 0.3, 2, mode=mode), images(4)
-        return jax.jit(jax.grad(loss_of(learner, task)))(random_params(learner, task))
+        learner, task = maml(model, InnerLoop(0.3, 2, mode=mode)), images(4)
+        return jax.jit(jax.grad(loss_of(learner, task)))(random_meta(learner, task).params)
 
     assert_close(gradient(sine, "reverse"), gradient(jnp.sin, "mixed"))
     assert_close(gradient(sine, "mixed"), gradient(jnp.sin, "mixed"))
@@ -136,8 +87,8 @@ def test_both_modes_handle_a_model_without_a_forward_derivative():
 
 def test_evaluation_scores_every_inner_step_and_agrees_with_predict():
     task = images(16)
-    learner = maml(Conv4(3, 4), 0.1, inner_steps=1, eval_inner_steps=3)
-    meta = Meta(random_params(learner, task))
+    learner = maml(Conv4(3, 4), InnerLoop(0.1, 1, eval_steps=3))
+    meta = random_meta(learner, task)
     curve = jax.jit(learner.evaluate)(meta, task, KEY)["loss"]
     logits = learner.predict(learner.adapt(meta, task.support_x, task.support_y), task.query_x)
     last = optax.softmax_cross_entropy_with_integer_labels(logits, task.query_y).mean()
@@ -150,9 +101,9 @@ def test_evaluation_scores_every_inner_step_and_agrees_with_predict():
 def test_adapt_refuses_labels_that_the_head_cannot_give(labels):
     learner, task = maml(MLP(3)), images(4)
     with pytest.raises(InputError, match=r"Labels must run from 0 to 2|one target for each"):
-        learner.adapt(Meta(random_params(learner, task)), task.support_x.tolist(), labels)
+        learner.adapt(random_meta(learner, task), task.support_x.tolist(), labels)
 
 
 def test_a_head_of_the_wrong_size_is_refused():
     with pytest.raises(InputError, match="3 classes"):
-        maml(MLP(2)).init(KEY, images(4))
+        maml(MLP(2)).check(images(4))

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import distmeta
-from distmeta.data.pipeline import grid
+from distmeta.data.addresses import grid
 from distmeta.runtime.mesh import make_mesh
 from distmeta.runtime.plan import make_plan
 from distmeta.runtime.slots import Slots
@@ -21,7 +21,9 @@ from tests.toys import assert_close
 def conv_experiment(**changes):
     rng = np.random.default_rng(0)
     data = distmeta.from_arrays(rng.random((75, 16, 16, 1)), np.arange(75) % 25, queries=2)
-    return toys.experiment(learner=distmeta.maml(distmeta.Conv4(5, 4), 0.1), data=data, **changes)
+    return toys.experiment(
+        learner=distmeta.maml(distmeta.Conv4(5, 4), distmeta.InnerLoop(0.1)), data=data, **changes
+    )
 
 
 def compiled(experiment, devices):

@@ -1,1 +1,1 @@
-"""Times distmeta beside other implementations of second-order MAML."""
+"""Times distmeta beside other implementations of the same methods."""

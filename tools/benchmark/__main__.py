@@ -6,49 +6,52 @@ import os
 import statistics
 import sys
 import tempfile
-from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
-from typing import Any
 
 from tools.benchmark import ours, peers
-from tools.benchmark.workloads import WORKLOADS, Workload, initial_weights, random_batch
+from tools.benchmark.workloads import WORKLOADS, initial_weights, random_batch
 
 
-def alone(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Calls a function in a new process, so that no two libraries share threads or a GPU."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+def new_process() -> ProcessPoolExecutor:
+    """Each contender gets a process of its own, so that no two share a thread pool."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
-def time_ours(workload: Workload, steps_per_line: int) -> float:
-    with tempfile.TemporaryDirectory() as folder:
-        return ours.tasks_per_second(workload, steps_per_line, Path(folder))
-
-
-def run_workload(label: str, names: list[str], seconds: float) -> dict[str, float]:
+def run_workload(label: str, names: list[str], seconds: float, rounds: int) -> dict[str, float]:
     workload = WORKLOADS[label]
-    expected = alone(ours.gradient, workload, initial_weights(workload), random_batch(workload, 0))
-    rates = {}
-    for name in names:
-        # Vectorised convolutions take many minutes to compile, and lose to a loop on big tasks.
-        if name == "torch.compile(vmap)" and workload.inner_steps > 1:
-            continue
-        for channels_last in peers.layouts(name, workload):
-            error, rate = alone(peers.measure, name, workload, channels_last, expected, seconds)
-            note = ", channels last" if channels_last else ""
-            print(f"{label} {name}{note}: {rate:,.2f}/s, off by {error:.0e}", file=sys.stderr)
-            rates[name] = max(rate, rates.get(name, 0))
-    # A first run of a few steps shows how many steps fill the time.
-    rough = time_ours(workload, steps_per_line=1 if workload.pool else 100)
-    rates["distmeta"] = time_ours(workload, max(1, round(rough * seconds / 4 / workload.tasks)))
-    print(f"{label} distmeta: {rates['distmeta']:,.2f}/s", file=sys.stderr)
+    with new_process() as process:
+        problem = workload, initial_weights(workload), random_batch(workload, seed=0)
+        expected, step_seconds = process.submit(ours.first_step, *problem).result()
+
+    rates: dict[str, float] = {}
+    fastest, kept = None, new_process()
+    for variant in peers.variants(names, workload):
+        process = new_process()
+        error = process.submit(peers.check, variant, expected).result()
+        rate = process.submit(peers.tasks_per_second, variant, seconds).result()
+        print(f"{label} {variant}: {rate:,.2f}/s, off by {error:.0e}", file=sys.stderr)
+        if rate > max(rates.values(), default=0):
+            fastest, kept, process = variant, process, kept
+        rates[variant.name] = max(rate, rates.get(variant.name, 0))
+        process.shutdown()
+    if fastest is None:
+        sys.exit(f"None of these peers runs workload {label}.")
+
+    # A machine's speed drifts, so the two figures that make the ratio are taken in turns.
+    pairs = []
+    with kept:
+        for _ in range(rounds):
+            theirs = kept.submit(peers.tasks_per_second, fastest, seconds).result()
+            mine = ours.tasks_per_second(workload, steps=round(seconds / step_seconds))
+            print(f"{label} {fastest}: {theirs:,.2f}/s, distmeta: {mine:,.2f}/s", file=sys.stderr)
+            pairs.append((theirs, mine))
+    rates[fastest.name], rates["distmeta"] = map(statistics.median, zip(*pairs, strict=True))
     return rates
 
 
 def table(rates: dict[str, dict[str, float]], names: list[str]) -> str:
     def figure(rate: float | None) -> str:
-        return "-" if rate is None else f"{float(f'{rate:.3g}'):,g}"
+        return "-" if rate is None else f"{float(f'{rate:.3g}'):,.8g}"
 
     rows = [["Tasks per second", *rates], ["---"] + ["---:"] * len(rates)]
     rows += [
@@ -64,11 +67,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="tools/benchmark.sh", description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--peers", nargs="+", choices=peers.PEERS, default=list(peers.PEERS))
-    parser.add_argument("--seconds", type=float, default=6, help="how long to time each one")
+    parser.add_argument("--seconds", type=float, default=4, help="how long to time each one")
+    parser.add_argument("--rounds", type=int, default=3, help="of distmeta and the fastest peer")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as cache:
-        os.environ["DISTMETA_CACHE"] = cache
-        rates = {w: run_workload(w, options.peers, options.seconds) for w in options.workloads}
+        # The fastest peer stays on the GPU while distmeta runs.
+        os.environ |= {"DISTMETA_CACHE": cache, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+        rates = {
+            label: run_workload(label, options.peers, options.seconds, options.rounds)
+            for label in options.workloads
+        }
     print(table(rates, options.peers))
 
 

@@ -1,4 +1,4 @@
-"""Second-order MAML as the tutorials write it: `jit(vmap)` over stock operations."""
+"""The methods as tutorials write them: `jit(vmap)` over stock operations."""
 
 import functools
 
@@ -30,10 +30,19 @@ def forward(pool: str | None, params: Params, x: jax.Array) -> jax.Array:
             x = x * params[f"block_{i}/scale"] + params[f"block_{i}/bias"]
             x = nn.relu(nn.max_pool(x, (2, 2), (2, 2)) if pool == "max" else x)
         x = x.reshape(len(x), -1) if pool == "max" else x.mean((1, 2))
-    return x @ params["head/kernel"] + params["head/bias"]
+    return x @ params["head/kernel"] + params["head/bias"] if "head/bias" in params else x
 
 
-def task_loss(workload: Workload, params: Params, *task: jax.Array) -> jax.Array:
+def protonet_loss(workload: Workload, params: Params, *task: jax.Array) -> jax.Array:
+    support_x, _, query_x, query_y = task
+    features = forward(workload.pool, params, jnp.concatenate([support_x, query_x]))
+    support, queries = jnp.split(features, [len(support_x)])
+    prototypes = support.reshape(workload.ways, workload.shots, -1).mean(1)
+    logits = -jnp.square(queries[:, None] - prototypes).sum(-1)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, query_y).mean()
+
+
+def maml_loss(workload: Workload, params: Params, *task: jax.Array) -> jax.Array:
     def loss(params: Params, x: jax.Array, y: jax.Array) -> jax.Array:
         outputs = forward(workload.pool, params, x)
         if workload.pool is None:
@@ -48,6 +57,7 @@ def task_loss(workload: Workload, params: Params, *task: jax.Array) -> jax.Array
 
 def build(workload: Workload, weights: Weights) -> Peer:
     jax.config.update("jax_default_matmul_precision", "highest")
+    task_loss = protonet_loss if workload.learner == "protonet" else maml_loss
     optimizer = optax.adam(OUTER_RATE)
     state = jax.device_put((weights, optimizer.init(weights)))
 

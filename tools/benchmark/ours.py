@@ -3,36 +3,42 @@
 import json
 import subprocess
 import sys
+import tempfile
+import time
 import zipfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
 import distmeta
-from tools.benchmark.workloads import OUTER_RATE, WAYS, Batch, Weights, Workload
+from tools.benchmark.workloads import OUTER_RATE, Batch, Weights, Workload
 
 _LINES = 5  # Of the log. The first holds the warm-up and is left out.
+_WITHOUT_INNER_LOOP = ("protonet", "r2d2")
 
 
-def on_fixed_batch(workload: Workload, batch: Batch, mode: str = "mixed") -> "distmeta.Experiment":
-    """One step on this batch, after which the optimizer's state is the meta-gradient."""
+def on_fixed_batch(workload: Workload, batch: Batch, **loop: Any) -> "distmeta.Experiment":
+    """Steps on this batch. After the first, the optimizer's state is the meta-gradient."""
     import optax
 
-    model = (
-        distmeta.Conv4(WAYS, workload.filters, workload.pool) if workload.pool else distmeta.MLP(1)
-    )
-    learner = distmeta.maml(
-        model, workload.inner_rate, workload.inner_steps, transductive=True, mode=mode
-    )
+    module = distmeta.MLP(1)
+    if workload.pool:
+        module = distmeta.Conv4(workload.ways, workload.filters, workload.pool)
+    arguments = [distmeta.Network(module, transductive=True)]
+    if workload.learner not in _WITHOUT_INNER_LOOP:
+        arguments.append(distmeta.InnerLoop(workload.inner_rate, workload.inner_steps, **loop))
+    learner = getattr(distmeta, workload.learner)(*arguments)
     data = distmeta.Source(
         name="fixed", sample=lambda at: distmeta.Episode(*(x[at.indices] for x in batch))
     )
-    return distmeta.Experiment(learner, data, optax.trace(0), steps=1, tasks=workload.tasks)
+    optimizer = optax.chain(optax.trace(0), optax.scale(0))
+    return distmeta.Experiment(learner, data, optimizer, steps=1, tasks=workload.tasks)
 
 
-def gradient(workload: Workload, weights: Weights, batch: Batch) -> Weights:
-    """The meta-gradient that the compiled training step hands to its optimizer."""
+def first_step(workload: Workload, weights: Weights, batch: Batch) -> tuple[Weights, float]:
+    """The meta-gradient that the compiled step hands to its optimizer, and a step's rough time."""
     # Not at the top, as the peers' processes import this module too.
     import jax
     from flax import traverse_util
@@ -43,10 +49,15 @@ def gradient(workload: Workload, weights: Weights, batch: Batch) -> Weights:
     experiment = on_fixed_batch(workload, batch)
     with jax.default_matmul_precision(experiment.matmul_precision):
         plan = make_plan(experiment)
-        meta = distmeta.Meta(traverse_util.unflatten_dict(weights, sep="/"))
+        meta = distmeta.Meta({"model": traverse_util.unflatten_dict(weights, sep="/")})
         state = plan.placed(plan.portable(plan.initial_state())._replace(meta=meta))
-        state, _ = lower_steps(plan).compile()(state, plan.block(0), plan.seed, np.int32(1))
-    return traverse_util.flatten_dict(jax.device_get(state.optimizers["train"].trace), sep="/")
+        run, block = lower_steps(plan).compile(), plan.block(0)
+    state, _ = run(state, block, plan.seed, np.int32(1))
+    gradient = jax.tree.map(np.array, state.optimizers["train"][0].trace["model"])
+    start = time.perf_counter()
+    jax.block_until_ready(run(state, block, plan.seed, np.int32(1 + plan.block_steps)))
+    seconds = (time.perf_counter() - start) / plan.block_steps
+    return traverse_util.flatten_dict(gradient, sep="/"), seconds
 
 
 def train_arguments(workload: Workload, steps_per_line: int, folder: Path) -> list[str]:
@@ -57,22 +68,24 @@ def train_arguments(workload: Workload, steps_per_line: int, folder: Path) -> li
         "TASKS": workload.tasks,
         "SHOTS": workload.shots,
         "QUERIES": workload.queries,
-        "INNER_STEPS": workload.inner_steps,
-        "INNER_RATE": workload.inner_rate,
         "OUTER_RATE": OUTER_RATE,
         "TRANSDUCTIVE": True,
         "EVAL_EVERY": None,
         "CHECKPOINT_EVERY": None,
         "EVAL_EPISODES": 1,
     }
-    arguments = ["sinusoid_maml"]
+    if workload.learner not in _WITHOUT_INNER_LOOP:
+        settings |= {"INNER_STEPS": workload.inner_steps, "INNER_RATE": workload.inner_rate}
+    recipe, data = "sinusoid_maml", []
     if workload.pool:
         side, _, channels = workload.shape
         settings |= {"POOL": workload.pool, "FILTERS": workload.filters, "IMAGE_SIZE": side}
+        settings |= {"TRAIN_WAYS": workload.ways}
         recipe = "omniglot_maml" if channels == 1 else "cifar_fs_maml"
-        arguments = [recipe, "--data", str(_write_noise(folder / "images.zip", workload))]
+        data = ["--data", str(_write_noise(folder / "images.zip", workload))]
     overrides = [f"--gin_param={name}={value!r}" for name, value in settings.items()]
-    return [*arguments, *overrides, "--workdir", str(folder / "run")]
+    learner = f"learners/{workload.learner}.gin"
+    return [recipe, learner, *data, *overrides, "--workdir", str(folder / "run")]
 
 
 def logged_rate(folder: Path) -> float:
@@ -82,20 +95,22 @@ def logged_rate(folder: Path) -> float:
     return len(rates) / sum(1 / rate for rate in rates)
 
 
-def tasks_per_second(workload: Workload, steps_per_line: int, folder: Path) -> float:
-    arguments = train_arguments(workload, steps_per_line, folder)
-    command = [sys.executable, "-m", "distmeta", "train", *arguments]
-    finished = subprocess.run(command, capture_output=True, text=True)
-    if finished.returncode:
-        raise RuntimeError(finished.stderr)
-    return logged_rate(folder)
+def tasks_per_second(workload: Workload, steps: int) -> float:
+    """Over about so many outer steps, after a warm-up."""
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = train_arguments(workload, max(1, steps // (_LINES - 1)), Path(folder))
+        command = [sys.executable, "-m", "distmeta", "train", *arguments]
+        finished = subprocess.run(command, capture_output=True, text=True)
+        if finished.returncode:
+            raise RuntimeError(finished.stderr)
+        return logged_rate(Path(folder))
 
 
 def _write_noise(path: Path, workload: Workload) -> Path:
     """Random images in class folders, laid out so that both image recipes read them."""
     rng = np.random.default_rng(0)
     with zipfile.ZipFile(path, "w") as archive:
-        for label, number in np.ndindex(60, 20):
+        for label, number in np.ndindex(100, 16):
             pixels = rng.integers(256, size=workload.shape, dtype=np.uint8).squeeze()
             with archive.open(f"data/character{label}/{number}.png", "w") as file:
                 Image.fromarray(pixels).save(file, "png")

@@ -1,12 +1,10 @@
-"""Second-order MAML with higher, TorchOpt, `torch.func` and `torch.compile`."""
+"""MAML with higher, TorchOpt, `torch.func` and `torch.compile`, and ProtoNet in plain PyTorch."""
 
 import functools
 from collections.abc import Callable
 
-import higher
 import numpy as np
 import torch
-import torchopt
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -45,6 +43,8 @@ class Network(nn.Module):
                 x = functional.batch_norm(x, None, None, scale, bias, training=True)
                 x = (functional.max_pool2d(x, 2) if self.pool == "max" else x).relu()
             x = x.permute(0, 2, 3, 1).flatten(1) if self.pool == "max" else x.mean((2, 3))
+        if not hasattr(self, "head/bias"):
+            return x
         return functional.linear(x, get("head/kernel"), get("head/bias"))
 
 
@@ -60,6 +60,8 @@ def loss(outputs: Tensor, y: Tensor) -> Tensor:
 
 
 def with_higher(network: Network, workload: Workload) -> Backward:
+    import higher
+
     inner = torch.optim.SGD(network.parameters(), lr=workload.inner_rate)
 
     def backward(batch: Tensors) -> None:
@@ -73,6 +75,8 @@ def with_higher(network: Network, workload: Workload) -> Backward:
 
 
 def with_torchopt(network: Network, workload: Workload) -> Backward:
+    import torchopt
+
     inner = torchopt.MetaSGD(network, lr=workload.inner_rate)
 
     def backward(batch: Tensors) -> None:
@@ -113,6 +117,23 @@ def with_func(network: Network, workload: Workload, *, vmap: bool, compiled: boo
     return backward
 
 
+def protonet(network: Network, workload: Workload, *, compiled: bool) -> Backward:
+    def task_loss(support_x: Tensor, _: Tensor, query_x: Tensor, query_y: Tensor) -> Tensor:
+        x = torch.cat([support_x, query_x]).to(memory_format=network.layout)
+        support, queries = network(x).split([len(support_x), len(query_x)])
+        prototypes = support.view(workload.ways, workload.shots, -1).mean(1)
+        logits = 2 * queries @ prototypes.T - prototypes.square().sum(1)
+        return loss(logits, query_y) / workload.tasks
+
+    forward = torch.compile(task_loss, fullgraph=True) if compiled else task_loss
+
+    def backward(batch: Tensors) -> None:
+        for task in zip(*batch, strict=True):
+            forward(*task).backward()
+
+    return backward
+
+
 METHODS: dict[str, Callable[[Network, Workload], Backward]] = {
     "higher": with_higher,
     "TorchOpt": with_torchopt,
@@ -127,7 +148,10 @@ def build(method: str, workload: Workload, weights: Weights, *, channels_last: b
     torch.backends.cudnn.benchmark = True
     layout = torch.channels_last if channels_last else torch.contiguous_format
     network = Network(workload, weights, layout).to(DEVICE)
-    backward = METHODS[method](network, workload)
+    if workload.learner == "protonet":
+        backward = protonet(network, workload, compiled=method == "torch.compile")
+    else:
+        backward = METHODS[method](network, workload)
     optimizer = torch.optim.Adam(network.parameters(), lr=OUTER_RATE, fused=True)
 
     def load(batch: Batch) -> Tensors:

@@ -5,7 +5,6 @@ import itertools
 
 import numpy as np
 
-WAYS = 5
 OUTER_RATE = 1e-3
 
 Weights = dict[str, np.ndarray]
@@ -14,7 +13,7 @@ Batch = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """Second-order MAML with Adam outside. Conv4 uses transductive batch norm."""
+    """A learner with Adam outside. Conv4 uses transductive batch norm."""
 
     shape: tuple[int, ...]
     shots: int
@@ -24,6 +23,8 @@ class Workload:
     tasks: int
     pool: str | None = None  # None selects the MLP on sinusoids.
     filters: int = 0
+    ways: int = 5
+    learner: str = "maml"
 
 
 WORKLOADS = {
@@ -31,6 +32,9 @@ WORKLOADS = {
     "B": Workload((28, 28, 1), 1, 1, 1, inner_rate=0.4, tasks=32, pool="stride", filters=64),
     "C": Workload((28, 28, 1), 1, 5, 5, inner_rate=0.01, tasks=8, pool="max", filters=64),
     "D": Workload((84, 84, 3), 1, 15, 5, inner_rate=0.01, tasks=4, pool="max", filters=32),
+    "E": Workload(
+        (28, 28, 1), 1, 5, 0, 0, tasks=2, pool="max", filters=64, ways=60, learner="protonet"
+    ),
 }
 
 
@@ -49,14 +53,15 @@ def initial_weights(workload: Workload) -> Weights:
             weights[f"dense_{i}/bias"] = 0.1 * rng.normal(size=fan_out)
     else:
         side, _, channels = workload.shape
-        filters, outputs = workload.filters, WAYS
+        filters, outputs = workload.filters, workload.ways
         features = filters * (side // 16) ** 2 if workload.pool == "max" else filters
         for i in range(4):
             weights[f"block_{i}/kernel"] = kernel(3, 3, filters if i else channels, filters)
             weights[f"block_{i}/scale"] = 1 + 0.1 * rng.normal(size=filters)
             weights[f"block_{i}/bias"] = 0.1 * rng.normal(size=filters)
-    weights["head/kernel"] = 0.1 * kernel(features, outputs)
-    weights["head/bias"] = np.zeros(outputs)
+    if workload.learner != "protonet":
+        weights["head/kernel"] = 0.1 * kernel(features, outputs)
+        weights["head/bias"] = np.zeros(outputs)
     return {name: array.astype(np.float32) for name, array in weights.items()}
 
 
@@ -71,7 +76,7 @@ def random_batch(workload: Workload, seed: int) -> Batch:
         if workload.pool is None:
             x = rng.uniform(-5, 5, (tasks, count, 1))
             return x.astype(np.float32), (amplitude * np.sin(x - phase)).astype(np.float32)
-        x = rng.random((tasks, WAYS * count, *workload.shape), np.float32)
-        return x, np.tile(np.arange(WAYS).repeat(count), (tasks, 1))
+        x = rng.random((tasks, workload.ways * count, *workload.shape), np.float32)
+        return x, np.tile(np.arange(workload.ways).repeat(count), (tasks, 1))
 
     return *examples(workload.shots), *examples(workload.queries)

@@ -1,0 +1,83 @@
+"""Episodes that each come from one of several sources."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from distmeta.checks import Positive, Seed, checked
+from distmeta.data.addresses import Addresses, grid
+from distmeta.data.source import Episode, Source
+from distmeta.errors import InputError
+
+
+@checked
+def mixture(
+    sources: Sequence[Source] | Mapping[str, Source],
+    weights: Sequence[Positive] | None = None,
+    seed: Seed = 0,
+) -> Source:
+    """Draws each episode's source at random. Results give a score for each, and one for all.
+
+    Args:
+      sources: Of episodes with the same shapes. Give them by name if their own names repeat.
+      weights: In proportion to each source's share of the episodes. By default, equal.
+      seed: Fixes the evaluation episodes.
+    """
+    names = list(sources) if isinstance(sources, Mapping) else [source.name for source in sources]
+    members = list(sources.values() if isinstance(sources, Mapping) else sources)
+    shares = np.ones(len(members)) if weights is None else np.array(weights, float)
+    if not members or len(set(names)) < len(names):
+        raise InputError(f"A mixture needs sources with distinct names, but has {names}.")
+    if len(shares) != len(members):
+        raise InputError(f"The mixture has {len(members)} sources, but {len(shares)} weights.")
+    for split in ("train", "val"):
+        _check_shapes(dict(zip(names, _first_tasks(members, split), strict=True)))
+    class_counts = [task.class_count for task in _first_tasks(members, "train")]
+    numbered = all(count is not None for count in class_counts)
+
+    def choose(addresses: Addresses) -> np.ndarray:
+        return np.searchsorted(np.cumsum(shares)[:-1], addresses.uniform("source") * shares.sum())
+
+    def sample(addresses: Addresses) -> Episode:
+        chosen = choose(addresses)
+        parts = []
+        for number in np.unique(chosen):
+            part = members[number].sample(addresses[chosen == number])
+            if numbered:  # Each source's classes follow those of the sources before it.
+                total = np.full_like(part.class_count, sum(class_counts))
+                parts.append((*part[:4], part.classes + sum(class_counts[:number]), total))
+            else:
+                parts.append(part[:4])
+        order = np.argsort(np.argsort(chosen, kind="stable"))
+        return Episode(*(np.concatenate(field)[order] for field in zip(*parts, strict=True)))
+
+    named = dict(zip(names, members, strict=True))
+    return Source(
+        name="+".join(names),
+        sample=sample,
+        origin=lambda addresses: np.array(names)[choose(addresses)],
+        seed=seed,
+        split_name="+".join(source.split_name or "none" for source in members),
+        digest=hashlib.sha256(json.dumps([s.digest for s in members]).encode()).hexdigest(),
+        settings={"weights": shares.tolist(), **{name: s.settings for name, s in named.items()}},
+    )
+
+
+def _first_tasks(sources: Sequence[Source], split: str) -> list[Episode]:
+    first = grid(0, split, np.zeros(1, int), np.zeros(1, int), training=split == "train")
+    return [source.sample(first) for source in sources]
+
+
+def _check_shapes(tasks: Mapping[str, Episode]) -> None:
+    shapes = {
+        name: ", ".join(f"{x.dtype}{list(x.shape[1:])}" for x in task[:4])
+        for name, task in tasks.items()
+    }
+    if len(set(shapes.values())) > 1:
+        listing = "".join(f"\n  {name}: {shape}" for name, shape in shapes.items())
+        raise InputError(
+            "The sources of a mixture must agree in image size, colour and episode size. Their "
+            f"support and query arrays are:{listing}"
+        )

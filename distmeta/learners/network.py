@@ -1,0 +1,150 @@
+"""A flax module, with all that a supervised learner must know to run and score it."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+
+from distmeta.checks import check_fields
+from distmeta.errors import InputError
+from distmeta.learner import Metrics, PyTree
+from distmeta.learners import supervised
+from distmeta.learners.supervised import Measure
+from distmeta.models.conv_block import Running, Statistics
+from distmeta.models.forward import Pass, forward
+
+
+@dataclasses.dataclass(frozen=True)
+class Network:
+    """Every learner takes one of these, or a bare module for the defaults.
+
+    Attributes:
+      module: Maps a batch of inputs to logits or values.
+      transductive: Let batch norm use the queries' statistics, as the MAML paper does, so that they
+        inform one another. By default the support set gives the statistics.
+      running_statistics: Let batch norm use the whole episode in training, and running averages
+        afterwards. This is for learners that do not adapt the normalised layers in training.
+      head: The name of the module's last layer, with "/" between nested names.
+      dtype: What the module computes in. The weights and the loss stay in float32.
+      loss: `(outputs, targets) -> loss`. By default cross-entropy for whole-number targets, and
+        squared error for others.
+      metrics: More such functions to report, in a list or by name.
+    """
+
+    module: nn.Module
+    transductive: bool = False
+    running_statistics: bool = False
+    head: str = "head"
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    loss: Measure | None = None
+    metrics: Sequence[Measure] | Mapping[str, Measure] = ()
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        supervised.named(self.metrics)
+        if self.transductive and self.running_statistics:
+            raise InputError(
+                "TRANSDUCTIVE and RUNNING_STATISTICS are two sources of batch statistics. Set one "
+                "of them to False."
+            )
+
+    @property
+    def head_path(self) -> tuple[str, ...]:
+        return tuple(filter(None, self.head.split("/")))
+
+    def init(self, key: jax.Array, x: jax.Array, headless: bool = False) -> Pass:
+        """A first pass over inputs like `x`, which makes the variables."""
+        return self._run(None, x, key, Statistics(running=self._running("read")), headless)
+
+    def run(
+        self,
+        params: PyTree,
+        x: jax.Array,
+        key: jax.Array | None = None,
+        support_x: jax.Array | None = None,
+        *,
+        averages: PyTree = None,
+        headless: bool = False,
+    ) -> jax.Array:
+        """The outputs for `x`, with dropout on only if there is a key for it.
+
+        If `x` are queries, pass `support_x`: batch norm then takes its statistics from that, run
+        through the same weights, unless the network is transductive or has running `averages`.
+        """
+        variables = {"params": params, "batch_stats": averages or {}}
+        alone = self._run(variables, x, key, Statistics(running=self._running("read")), headless)
+        if support_x is None or not alone.norms or self.transductive or self.running_statistics:
+            return alone.outputs
+        # That pass only showed that the module has batch norm. The compiler drops it.
+        both = self._run(
+            variables, _joined(support_x, x), key, Statistics(len(support_x)), headless
+        )
+        return both.outputs[len(support_x) :]
+
+    def run_episode(
+        self,
+        params: PyTree,
+        support_x: jax.Array,
+        query_x: jax.Array,
+        key: jax.Array | None,
+        averages: PyTree,
+        headless: bool = True,
+    ) -> Pass:
+        """One pass over the support and then the queries. With a key, it updates `averages`."""
+        rows = None if self.transductive or self.running_statistics else len(support_x)
+        statistics = Statistics(rows, self._running("read" if key is None else "update"))
+        variables = {"params": params, "batch_stats": averages or {}}
+        return self._run(variables, _joined(support_x, query_x), key, statistics, headless)
+
+    def averages(self, made: Pass) -> PyTree:
+        """The running averages after a pass, if this network keeps any."""
+        return made.variables.get("batch_stats", {}) if self.running_statistics else ()
+
+    def mean_loss(self, outputs: jax.Array, y: jax.Array) -> jax.Array:
+        return jnp.mean((self.loss or supervised.default_loss)(outputs, y))
+
+    def scores(self, outputs: jax.Array, y: jax.Array) -> Metrics:
+        """The mean `loss`, `accuracy` or `mse` where they apply, and the user's metrics."""
+        measures = supervised.default_metrics(outputs, y) | supervised.named(self.metrics)
+        means = {name: jnp.mean(measure(outputs, y)) for name, measure in measures.items()}
+        return {"loss": self.mean_loss(outputs, y), **means}
+
+    def _running(self, use: Running) -> Running:
+        return use if self.running_statistics else "ignore"
+
+    def _run(
+        self,
+        variables: PyTree | None,
+        x: jax.Array,
+        key: jax.Array | None,
+        statistics: Statistics,
+        headless: bool,
+    ) -> Pass:
+        x = _scaled(x)
+        if self.dtype == "bfloat16" and variables is not None:
+            params, x = jax.tree.map(_narrowed, (variables["params"], x))
+            variables = {**variables, "params": params}
+        without = self.head_path if headless else None
+        done = forward(self.module, variables, x, key, statistics, without)
+        done.outputs = done.outputs.astype(jnp.promote_types(done.outputs.dtype, jnp.float32))
+        return done
+
+
+def as_network(model: nn.Module | Network) -> Network:
+    return model if isinstance(model, Network) else Network(model)
+
+
+def _scaled(x: jax.Array) -> jax.Array:
+    """Images travel to the device as bytes."""
+    return jnp.asarray(x) / 255 if x.dtype == jnp.uint8 else jnp.asarray(x)
+
+
+def _joined(support_x: jax.Array, query_x: jax.Array) -> jax.Array:
+    return jnp.concatenate([_scaled(support_x), _scaled(query_x)])
+
+
+def _narrowed(x: jax.Array) -> jax.Array:
+    return x.astype(jnp.bfloat16) if jnp.issubdtype(x.dtype, jnp.floating) else x

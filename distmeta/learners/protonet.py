@@ -1,0 +1,36 @@
+"""Prototypical networks (Snell, Swersky and Zemel 2017)."""
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+
+from distmeta.checks import checked
+from distmeta.learner import Learner, Meta
+from distmeta.learners.few_shot import Fit, Method, Observe, Problem
+from distmeta.learners.heads import Head, flat, nearest_prototype
+from distmeta.learners.network import Network, as_network
+
+
+@checked
+def protonet(model: nn.Module | Network) -> Learner:
+    """A query's logits are minus its squared distances to the mean features of each class.
+
+    The features are the input of the model's head, or its output if it has no such layer.
+    """
+
+    def fit(meta: Meta, problem: Problem, observe: Observe) -> Fit:
+        assert problem.ways is not None
+        return Fit(nearest_prototype(problem.task.support_x, problem.task.support_y, problem.ways))
+
+    def apply(head: Head, features: jax.Array, *_: object, **__: object) -> jax.Array:
+        return head(features) - jnp.square(flat(features)).sum(1, keepdims=True)
+
+    return Method(
+        name="protonet",
+        network=as_network(model),
+        fit=fit,
+        apply=apply,
+        embeds=True,
+        own_head=True,
+        regresses=False,
+    ).learner()

@@ -1,0 +1,63 @@
+"""The ridge regression differentiable discriminator (Bertinetto et al. 2019)."""
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+
+from distmeta.checks import Positive, checked
+from distmeta.data.source import Episode
+from distmeta.gradients.ridge import ridge
+from distmeta.learner import Learner, Meta
+from distmeta.learners.few_shot import Fit, Method, Observe, Problem
+from distmeta.learners.heads import Head, flat
+from distmeta.learners.network import Network, as_network
+from distmeta.learners.supervised import is_class
+from distmeta.models.forward import Pass
+
+
+@checked
+def r2d2(
+    model: nn.Module | Network,
+    penalty: Positive = 1.0,
+    learn_penalty: bool = True,
+    scale: Positive = 10.0,
+) -> Learner:
+    """Fits a linear head to the support set's features by ridge regression, in closed form.
+
+    The features are the input of the model's head, or its output if it has no such layer.
+
+    Args:
+      penalty: On the squared weights and intercept, beside the mean squared error.
+      learn_penalty: Meta-learn its logarithm, starting from `penalty`.
+      scale: The first value of the learned factor that turns the ridge's outputs into logits. In
+        regression they are used as they are.
+    """
+
+    def add_factors(meta: Meta, first_pass: Pass, task: Episode) -> Meta:
+        # As vectors, since not every optimizer takes a scalar.
+        logs = {"log_penalty": jnp.log(jnp.array([penalty]))} if learn_penalty else {}
+        if is_class(task.support_y):
+            logs["log_scale"] = jnp.log(jnp.array([scale]))
+        return meta._replace(params=meta.params | logs)
+
+    def fit(meta: Meta, problem: Problem, observe: Observe) -> Fit:
+        features, y = flat(problem.task.support_x), jnp.asarray(problem.task.support_y)
+        x = jnp.pad(features, ((0, 0), (0, 1)), constant_values=1)
+        total = len(x) * (jnp.exp(meta.params["log_penalty"]) if learn_penalty else penalty)
+        if problem.ways is None:
+            weights = ridge(x, y.reshape(len(y), -1), total)
+            return Fit(Head(weights[:-1], weights[-1]))
+        weights = ridge(x, jax.nn.one_hot(y, problem.ways), total)
+        weights *= jnp.exp(meta.params["log_scale"])
+        return Fit(Head(weights[:-1], weights[-1]).only_for(y))
+
+    return Method(
+        name="r2d2",
+        network=as_network(model),
+        fit=fit,
+        apply=lambda head, features, *_, **__: head(features),
+        extend=add_factors,
+        embeds=True,
+        own_head=True,
+        settings={"penalty": penalty, "learn_penalty": learn_penalty, "scale": scale},
+    ).learner()

@@ -1,0 +1,81 @@
+"""Every shipped recipe, shrunk, and changing the method or the episodes from the command line."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+
+from distmeta.config import recipes
+from distmeta.config.load import load
+from distmeta.runtime.plan import one_task
+from tests import samples
+from tests.samples import overrides
+
+SHORT = overrides(STEPS=2, TASKS=1, EVAL_EPISODES=2)
+# Convolutions are slow to compile, so most recipes run on an MLP here.
+WITH_OWN_MODEL = ("omniglot_maml", "omniglot_protonet", "mini_imagenet_protonet_resnet12")
+
+
+@pytest.mark.parametrize("recipe", recipes.shipped())
+def test_each_recipe_runs_and_its_saved_config_means_the_same(recipe, command, tmp_path, request):
+    options = SHORT
+    if not recipe.startswith("sinusoid"):
+        data = request.getfixturevalue(f"{recipe.partition('_')[0]}_path")
+        sizes = {"WAYS": 2, "TRAIN_WAYS": 2, "QUERIES": 1, "TRAIN_SHOTS": 2, "TRAIN_QUERIES": 1}
+        model = overrides(FILTERS=2) if recipe in WITH_OWN_MODEL else ["models/mlp.gin"]
+        options = [*model, *SHORT, "--data", data, *overrides(**sizes, IMAGE_SIZE=16)]
+        options += overrides(DATASET="things") if recipe.startswith("tfds") else []
+    status, out, _ = command("train", recipe, *options, "--workdir", tmp_path)
+    assert (status, "2 test episodes" in out) == (0, True)
+    assert samples.logged(tmp_path)[-1]["skipped_steps"] == 0
+    _, again = load([tmp_path / "config.gin"])
+    assert again.text == (tmp_path / "config.gin").read_text()
+    assert (
+        again.bindings.items()
+        <= json.loads((tmp_path / "attempts.jsonl").read_text())["bindings"].items()
+    )
+
+
+def test_the_default_omniglot_recipes_face_the_same_test(omniglot_path):
+    def first_test_episode(learner):
+        sizes = "TRAIN_WAYS=5", "TRAIN_SHOTS=2", "TRAIN_QUERIES=1"
+        experiment, _ = load([recipes.find(f"omniglot_{learner}")], sizes, str(omniglot_path))
+        assert experiment.eval_episodes == 1000
+        return one_task(experiment, "test")
+
+    learners = {path.stem for path in recipes.FOLDER.glob("learners/*.gin")} - {"inner_loop"}
+    for learner in learners:
+        jax.tree.map(np.testing.assert_array_equal, *map(first_test_episode, (learner, "maml")))
+    assert len(learners) == 11
+
+
+@pytest.mark.parametrize("learner", ["anil", "r2d2"])
+def test_other_ways_at_evaluation_work_or_are_explained(learner, command, omniglot_path, tmp_path):
+    options = "--data", omniglot_path, "--workdir", tmp_path, *SHORT, *overrides(WAYS=2)
+    fragments = "models/mlp.gin", f"learners/{learner}.gin"
+    assert command("train", "omniglot_maml", *fragments, *options)[0] == 0
+    status, out, err = command("eval", tmp_path, "--json", *overrides(WAYS=5, SHOTS=2))
+    if learner == "anil":
+        assert (status, "protonet, r2d2, proto_maml and finetune take any WAYS" in err) == (2, True)
+    else:
+        accuracy = json.loads(out)["metrics"]["accuracy"]["mean"]
+        assert accuracy * 2 * 5 * 3 == pytest.approx(round(accuracy * 30))
+        assert json.loads(out)["metrics"] != samples.result_of(tmp_path)["metrics"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["sinusoid_protonet"], "sinusoid_r2d2"),
+        (["sinusoid_maml", "learners/protonet.gin"], "For regression use r2d2, maml"),
+        (["sinusoid_r2d2", "-p", "INNER_STEPS=3"], "nothing in the recipe uses it"),
+        (["sinusoid_maml", "-p", "optax.adam.learning_rate=0.1"], "OUTER_RATE"),
+        (["sinusoid_maml", "-p", "OPTIMIZER=@optax.identity"], "identity"),
+        (["sinusoid_maml", "-p", "OPTIMIZER='adam'"], "OPTIMIZER must be a function"),
+        (["mini_imagenet_maml"], "Pass --data"),
+    ],
+)
+def test_what_cannot_work_exits_2(command, tmp_path, arguments, message):
+    status, _, err = command("train", *arguments, "--workdir", tmp_path / "run")
+    assert (status, message in err, list(tmp_path.iterdir())) == (2, True, [])
