@@ -41,7 +41,7 @@ def evaluate(
                 raise InputError(
                     f"The run was trained on the split {trained_on['split']!r}, but the data is "
                     f"now split by {data.split_name!r}, so held-out classes may have been trained "
-                    "on. Use the same DATA_SEED and class lists."
+                    "on. Use the same DATA_SEED, shares and class lists."
                 )
     with (
         jax.default_matmul_precision(experiment.matmul_precision),

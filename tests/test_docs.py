@@ -1,17 +1,22 @@
 """The docs' programs, recipes and tables, against the code."""
 
 import ast
+import json
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import gin
+import numpy as np
 import pytest
+from flax import linen as nn
 
+import distmeta
 from distmeta.config import bindings, recipes
 from distmeta.config.load import load
 from tests import samples
+from tools import reproduce
 
 ROOT = Path(__file__).parents[1]
 
@@ -25,14 +30,37 @@ def test_the_python_examples_run_and_learn(tmp_path):
     output = subprocess.check_output(
         [sys.executable, "-c", "\n".join(program)], cwd=tmp_path, text=True
     )
-    accuracy, labels, *_, slope = output.splitlines()
+    accuracy, labels, top_two, *_, slope = output.splitlines()
+    assert ast.literal_eval(top_two)["mean"] > 0.9
     assert ast.literal_eval(accuracy)["mean"] > 0.85
     assert labels == "[0 1 2 3 4]"
     assert float(slope) == pytest.approx(0.5, abs=0.05)
 
 
-def test_the_example_recipe_runs(command, tmp_path):
-    (tmp_path / "mine.gin").write_text(*blocks("docs/recipes.md", "gin"))
+def test_a_users_learner_works_from_python_and_from_gin(command, tmp_path, omniglot_path):
+    (tmp_path / "matching.py").write_text(*blocks("docs/python.md", "py"))
+    (tmp_path / "matching.gin").write_text(*blocks("docs/python.md", "gin"))
+    files = "omniglot_protonet", "models/mlp.gin", tmp_path / "matching.gin"
+    sizes = samples.overrides(STEPS=20, TRAIN_WAYS=5, EVAL_EPISODES=20)
+    assert (
+        command("train", *files, *sizes, "--data", omniglot_path, "--workdir", tmp_path / "r")[0]
+        == 0
+    )
+    status, out, _ = command("eval", tmp_path / "r", "--json", "-p", "WAYS=3")
+    assert (status, json.loads(out)["metrics"]["accuracy"]["mean"] > 0.8) == (0, True)
+
+    learner = sys.modules["matching"].matching(distmeta.Network(nn.Dense(2)), sharpness=1.0)
+    meta = distmeta.Meta({"model": {"kernel": np.eye(2), "bias": np.zeros(2)}})
+    adapted = learner.adapt(meta, np.array([[2.0, 0], [0, 3], [-1, 0]]), [0, 1, 1])
+    logits = learner.predict(adapted, np.array([[5.0, 0]]))
+    np.testing.assert_allclose(np.exp(logits), [[np.e, 1 + 1 / np.e]], rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "recipe", [*blocks("docs/recipes.md", "gin"), *blocks("docs/optimizers.md", "gin")], ids=len
+)
+def test_the_example_recipes_run(command, tmp_path, recipe):
+    (tmp_path / "mine.gin").write_text(recipe)
     options = "--workdir", tmp_path / "run", *samples.overrides(STEPS=4, TASKS=3, EVAL_EPISODES=4)
     assert command("train", tmp_path / "mine.gin", *options)[0] == 0
 
@@ -51,6 +79,11 @@ def test_the_table_of_macros_is_current(column, recipe, monkeypatch):
     monkeypatch.setattr(gin, "get_configurable", lambda name: lambda: None)  # Read no data.
     load([recipes.find(recipe)])
     assert listed == {name: bindings.expand(gin.query_parameter(f"%{name}")) for name in listed}
+
+
+def test_the_table_of_results_has_every_recipe_and_is_as_the_tool_writes_it():
+    page = (ROOT / "docs/results.md").read_text("utf-8")
+    assert reproduce.updated(page, {}) == page
 
 
 def test_links_lead_somewhere():

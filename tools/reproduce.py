@@ -79,6 +79,7 @@ def measured(workdir: Path) -> list[str]:
             for size in ("ways", "shots")
         )
         protocol = f"{ways}-way {shots}-shot, {result['protocol']}"
+        protocol += ", random split" * result["class_split"].startswith("seed")
     else:
         score = "MSE {mean:.3f} ± {ci95:.3f}".format(**result["metrics"]["mse"])
         curve = result["by_inner_step"].get("mse")

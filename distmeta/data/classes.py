@@ -39,7 +39,9 @@ def split_by_seed(labels: np.ndarray, shares: Shares, seed: int) -> ClassSplit:
     shuffled = names[np.argsort(order.uniform("order"))]
     cuts = np.round(np.cumsum(shares)[:-1] / sum(shares) * len(names)).astype(int)
     parts = [part.tolist() for part in np.split(shuffled, cuts)]
-    return ClassSplit(f"seed {seed}", dict(zip(SPLITS, parts, strict=True)))
+    # The name holds all that decides the split, so that evaluation can tell if it has changed.
+    name = f"seed {seed}, " + ":".join(f"{share:g}" for share in shares)
+    return ClassSplit(name, dict(zip(SPLITS, parts, strict=True)))
 
 
 def class_episodes(

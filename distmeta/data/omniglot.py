@@ -1,7 +1,7 @@
 """Omniglot (Lake, Salakhutdinov and Tenenbaum 2015), split as in Vinyals et al. (2016)."""
 
 from distmeta.checks import Count, Seed, checked
-from distmeta.data.classes import class_episodes
+from distmeta.data.classes import Shares, class_episodes, split_by_seed
 from distmeta.data.downloads import Remote
 from distmeta.data.files import DataPath
 from distmeta.data.image_cache import Decoding
@@ -43,8 +43,16 @@ def omniglot(
     image_size: Count = 28,
     rotate: bool = True,
     colour: bool = False,
+    shares: Shares | None = None,
     seed: Seed = 0,
 ) -> Source:
-    """Handwritten characters, white on black. Downloads them unless `path` says where they are."""
+    """Handwritten characters, white on black. Downloads them unless `path` says where they are.
+
+    Args:
+      shares: Deal the characters out by the seed, in these proportions for training, validation and
+        test, in place of the standard split. That mixes the alphabets, as the MAML paper does.
+    """
     examples, split = OMNIGLOT.read(path, Decoding(image_size, colour, invert=True), seed)
+    if shares is not None:
+        split = split_by_seed(examples.labels, shares, seed)
     return class_episodes("omniglot", examples, split, sampling, rotate=rotate, seed=seed)

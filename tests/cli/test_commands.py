@@ -66,7 +66,7 @@ def test_eval_refuses_other_weights_and_another_class_split(command, omniglot_pa
         *overrides(WAYS=2, FILTERS=2, IMAGE_SIZE=4, POOL="stride", STEPS=1),
     )
     assert command("train", "omniglot_maml", "--workdir", tmp_path / "run", *options)[0] == 0
-    assert samples.result_of(tmp_path / "run")["class_split"] == "seed 0"
+    assert samples.result_of(tmp_path / "run")["class_split"] == "seed 0, 1028:172:423"
     for override, message in (
         ("DATA_SEED=1", "may have been trained on"),
         ("FILTERS=3", "not fit"),

@@ -14,6 +14,7 @@ from distmeta.data import omniglot as omniglot_module
 from distmeta.data import tfds_builder
 from distmeta.data.addresses import grid
 from distmeta.data.downloads import Remote
+from distmeta.data.source import SPLITS
 from tests import samples
 
 
@@ -79,8 +80,17 @@ def test_a_changed_image_is_noticed(copy):
 def test_without_lists_the_seed_splits_the_classes(copy):
     shutil.rmtree(copy / "splits")
     first, second = omniglot(copy, Sampling(2)), omniglot(copy, Sampling(2), seed=3)
-    assert (first.split_name, second.split_name) == ("seed 0", "seed 3")
+    assert (first.split_name, second.split_name) == tuple(
+        f"seed {seed}, 1028:172:423" for seed in (0, 3)
+    )
     assert first.digest != second.digest
+
+
+def test_shares_take_the_place_of_the_lists(omniglot_path):
+    source = omniglot(omniglot_path, Sampling(2, queries=1), rotate=False, shares=(1, 2, 3))
+    firsts = (source.sample(grid(0, part, np.zeros(1, int), np.zeros(1, int))) for part in SPLITS)
+    assert [first.class_count[0] for first in firsts] == [3, 6, 9]
+    assert source.split_name == "seed 0, 1:2:3"
 
 
 @pytest.mark.parametrize(
