@@ -1,5 +1,8 @@
 """Failures that are reported as a message, each with its own exit status."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class DistmetaError(Exception):
     """A run cannot go on, for a reason that the message explains in full."""
@@ -21,3 +24,14 @@ class Preempted(DistmetaError):
     """A signal stopped the run, and its state is saved."""
 
     exit_status = 42
+
+
+@contextlib.contextmanager
+def gradient_only(which: str) -> Iterator[None]:
+    """Explains the failed update of an optimizer that wants more, as a line search does."""
+    try:
+        yield
+    except TypeError as error:
+        raise InputError(
+            f"The {which} optimizer must work from the gradient and the weights alone, but: {error}"
+        ) from error

@@ -4,7 +4,7 @@ Every function is pure and sees one task. The loop adds batching, devices and ch
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -70,6 +70,7 @@ class Learner:
       predict: `(adapted, x) -> outputs`.
       protocol: How held-out tasks are scored, as results name it.
       settings: Plain values that must not change when a run is resumed.
+      learned: Those of them that only give the first value of a meta-parameter.
     """
 
     init: Callable[[jax.Array, PyTree], Meta]
@@ -83,3 +84,4 @@ class Learner:
     predict: Callable[[PyTree, Any], jax.Array] | None = None
     protocol: str = "inductive"
     settings: Mapping[str, object] = dataclasses.field(default_factory=dict)
+    learned: Sequence[str] = ()

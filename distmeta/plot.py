@@ -47,7 +47,8 @@ def _draw_fit(axes: Axes, learner: Learner, meta: Meta, task: Episode) -> None:
     inputs = np.concatenate([task.support_x, task.query_x])
     x = np.linspace(inputs.min(axis=0), inputs.max(axis=0), 200, dtype=np.float32)
     y = learner.predict(learner.adapt(meta, task.support_x, task.support_y), x)
-    axes.plot(x.ravel(), np.ravel(y), label="adapted model")
+    # Under a user's loss, a point may have several outputs.
+    axes.plot(x.ravel(), np.reshape(y, (len(x), -1)))[0].set_label("adapted model")
     axes.plot(task.query_x.ravel(), task.query_y.ravel(), ".", color="grey", label="query")
     axes.plot(task.support_x.ravel(), task.support_y.ravel(), "^", label="support")
     axes.set(title="The first of those tasks", xlabel="x", ylabel="y")

@@ -8,6 +8,7 @@ import jax
 from etils import epath
 
 from distmeta.checks import Count, checked
+from distmeta.data.source import Source
 from distmeta.errors import InputError
 from distmeta.experiment import Experiment
 from distmeta.learner import Meta
@@ -33,22 +34,42 @@ def evaluate(
     episodes: Count | None = None,
 ) -> Run:
     """Scores the checkpoint in `workdir` that validated best. Writes nothing."""
-    path, data = resolve(workdir), experiment.data
+    path = resolve(workdir)
     with hosts.together():
         for attempt in run_directory.attempts(path)[-1:]:
-            trained_on = attempt["data"]
-            if trained_on["name"] == data.name and trained_on["split"] != data.split_name:
-                raise InputError(
-                    f"The run was trained on the split {trained_on['split']!r}, but the data is "
-                    f"now split by {data.split_name!r}, so held-out classes may have been trained "
-                    "on. Use the same DATA_SEED, shares and class lists."
-                )
+            _check_split(attempt["data"], experiment.data)
+            _check_learned(attempt["settings"], experiment)
     with (
         jax.default_matmul_precision(experiment.matmul_precision),
         contextlib.closing(hosts.Clock(experiment.stall_seconds)) as clock,
     ):
         plan = make_plan(experiment)
         return score(plan, Checkpoints(path), Evaluator(plan), split, episodes, clock.pulse)
+
+
+def _check_split(trained_on: dict[str, Any], data: Source) -> None:
+    def parts(name: str, split: str | None) -> dict[str, str]:
+        """A mixture joins the names of its sources, and of their splits."""
+        return dict(zip(name.split("+"), (split or "none").split("+"), strict=False))
+
+    old, new = parts(trained_on["name"], trained_on["split"]), parts(data.name, data.split_name)
+    for name in sorted(old.keys() & new.keys()):
+        if old[name] != new[name]:
+            raise InputError(
+                f"The run was trained on the split {old[name]!r} of {name}, but that is now split "
+                f"by {new[name]!r}, so held-out classes may have been trained on. Use the same "
+                "DATA_SEED, shares and class lists."
+            )
+
+
+def _check_learned(trained_with: dict[str, str], experiment: Experiment) -> None:
+    settings = experiment.settings()
+    for name in (f"learner.{name}" for name in experiment.learner.learned):
+        if name in trained_with and trained_with[name] != settings[name]:
+            raise InputError(
+                f"{name} is {settings[name]}, but was {trained_with[name]} in training. It only "
+                "gives a first value, and the checkpoint holds the one that was learned."
+            )
 
 
 def score(
@@ -93,10 +114,10 @@ def score(
 def write(path: epath.Path, plan: Plan, run: Run) -> None:
     if not hosts.is_leader():
         return
+    write_whole(path / "result.json", to_json(run.result, indent=2))
     if run.result["by_inner_step"]:
         from distmeta.plot import adaptation_png  # matplotlib is slow to import.
 
         task = one_task(plan.experiment, run.result["split"])
         png = adaptation_png(plan.experiment.learner, run.meta, run.result, task)
         write_whole(path / "adaptation.png", png)
-    write_whole(path / "result.json", to_json(run.result, indent=2))

@@ -49,7 +49,7 @@ def test_a_users_learner_works_from_python_and_from_gin(command, tmp_path, omnig
     status, out, _ = command("eval", tmp_path / "r", "--json", "-p", "WAYS=3")
     assert (status, json.loads(out)["metrics"]["accuracy"]["mean"] > 0.8) == (0, True)
 
-    learner = sys.modules["matching"].matching(distmeta.Network(nn.Dense(2)), sharpness=1.0)
+    learner = sys.modules["matching"].matching(nn.Dense(2), sharpness=1.0)
     meta = distmeta.Meta({"model": {"kernel": np.eye(2), "bias": np.zeros(2)}})
     adapted = learner.adapt(meta, np.array([[2.0, 0], [0, 3], [-1, 0]]), [0, 1, 1])
     logits = learner.predict(adapted, np.array([[5.0, 0]]))

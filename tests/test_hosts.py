@@ -80,7 +80,8 @@ def test_a_signal_to_one_host_stops_all_in_mid_validation_and_only_loopback_list
 )
 def test_hosts_that_differ_all_exit_2(tmp_path, difference, message):
     statuses, log = run_hosts(tmp_path, SHORT, second_host=[difference.format(tmp_path)])
-    assert (statuses, log.count(message), "Traceback" in log) == ([2, 2], 2, False)
+    said = log.count(message) - log.count(f"TRAIN_{message}")
+    assert (statuses, said, "Traceback" in log) == ([2, 2], 2, False)
     assert not list(tmp_path.rglob("config.gin"))
 
 

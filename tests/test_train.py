@@ -99,7 +99,9 @@ def test_a_validation_that_is_cut_short_is_redone_with_its_hook(tmp_path):
 
     def experiment(interrupt):
         def sample(addresses):
-            if interrupt and addresses.split == "val":
+            if (
+                interrupt and addresses.split == "val" and len(addresses) > 1
+            ):  # Not the first check.
                 os.kill(os.getpid(), signal.SIGTERM)
             return toys.vectors().sample(addresses)
 

@@ -7,6 +7,8 @@ from distmeta.cli import startup
 from distmeta.cli.summary import summary
 from distmeta.errors import InputError
 
+_INNER_STEPS = r"^\s*(INNER_STEPS|(distmeta\.)?InnerLoop\.steps)\b"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("workdir", metavar="DIR", help="a run directory")
@@ -36,7 +38,7 @@ def run(options: argparse.Namespace) -> None:
         overrides = options.gin_param
         if "EVAL_INNER_STEPS" in (path / "config.gin").read_text():
             # Nothing is trained here, so the only inner steps that can be meant are evaluation's.
-            overrides = [re.sub(r"^\s*(?=INNER_STEPS\b)", "EVAL_", line) for line in overrides]
+            overrides = [re.sub(_INNER_STEPS, "EVAL_INNER_STEPS", line) for line in overrides]
         experiment, _ = load([path / "config.gin"], overrides, options.data, evaluating=True)
     result = evaluate(experiment, path, options.split, options.episodes).result
     if hosts.is_leader():

@@ -112,10 +112,10 @@ def expand(value: Any) -> Any:
     return substitute(value, replace)
 
 
-def uses(ignored: Collection[str] = ()) -> list[Use]:
+def uses(ignored: Collection[tuple[str, str]] = ()) -> list[Use]:
     """All that the experiment refers to, and a user's own configurables, which code may call.
 
-    The experiment's `ignored` fields are not followed.
+    The `ignored` parameters, each with its configurable's full name, are not followed.
     """
 
     def walk(use: Use, path: tuple[Key, ...]) -> Iterator[Use]:
@@ -123,10 +123,12 @@ def uses(ignored: Collection[str] = ()) -> list[Use]:
             raise InputError(f"{name_of(use.origins()[-1], '*')} is defined in terms of itself.")
         yield use
         for parameter, value in use.bindings().items():
-            if use.selector == ROOT and parameter in ignored:
+            if (use.selector, parameter) in ignored:
                 continue
             for reference in references(value):
-                scopes, selector = tuple(reference.scopes) or use.scopes, reference.config_key[1]
+                # A function that a macro hands over is called after the macro's scope has ended.
+                around = use.scopes if reference.evaluate or use.selector != MACRO else ()
+                scopes, selector = tuple(reference.scopes) or around, reference.config_key[1]
                 referred = Use(scopes, selector, use.is_fixed(parameter), reference.evaluate)
                 yield from walk(referred, (*path, use.origins()[-1]))
 
@@ -138,7 +140,7 @@ def uses(ignored: Collection[str] = ()) -> list[Use]:
     return found
 
 
-def live_keys(ignored: Collection[str] = ()) -> set[Key]:
+def live_keys(ignored: Collection[tuple[str, str]] = ()) -> set[Key]:
     return {key for use in uses(ignored) for key in use.origins()}
 
 

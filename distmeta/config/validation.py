@@ -10,7 +10,8 @@ from distmeta.config import bindings
 from distmeta.config.bindings import MACRO, ROOT, Setting
 from distmeta.errors import InputError
 
-_TRAINING_ONLY = ("optimizer", "steps", "seed", "eval_every", "log_every", "checkpoint_every")
+_LOOP = ("optimizer", "steps", "seed", "eval_every", "log_every", "checkpoint_every")
+_TRAINING_ONLY = {*((ROOT, name) for name in _LOOP), ("distmeta.Sampling", "augmentation")}
 _OPTAX_RATES = ("learning_rate", "init_value", "peak_value")
 
 
@@ -35,7 +36,7 @@ def check_used_in_evaluation(settings: Iterable[Setting]) -> None:
     live = bindings.live_keys(_TRAINING_ONLY)
     for key, parameter in settings:
         is_size = key[1] == MACRO and key[0].startswith("TRAIN_")
-        if key not in live or is_size or (key[1] == ROOT and parameter in _TRAINING_ONLY):
+        if key not in live or is_size or (key[1], parameter) in _TRAINING_ONLY:
             raise InputError(
                 f"{bindings.name_of(key, parameter)} only affects training. Evaluation scores the "
                 "checkpoint that validated best, on episodes that DATA_SEED fixes."
@@ -55,15 +56,8 @@ def check_values() -> None:
         key, bound = use.origins()[-1], use.bindings()
         if use.selector == ROOT and not bound:
             raise InputError("The config defines no experiment. Name a shipped recipe first.")
-        if (
-            use.selector.startswith("optax.")
-            and "learning_rate" in bound
-            and not any(other.called for other in uses if other.selector == use.selector)
-        ):
-            raise InputError(
-                f"{use.selector}.learning_rate would be ignored, as the optimizer is handed its "
-                "rate. Set OUTER_RATE, SCHEDULE or INNER_RATE."
-            )
+        if use.selector.startswith("optax."):
+            _check_optimizer(use, [other for other in uses if other.selector == use.selector])
         try:
             hints = checks.annotations(bindings.target(use.selector))
         except NameError:  # Annotations may name types that exist only for a type checker.
@@ -77,3 +71,20 @@ def check_values() -> None:
             if parameter in hints and not bindings.references(value):
                 is_rate = use.selector.startswith("optax.") and parameter in _OPTAX_RATES
                 checks.check(name, value, checks.Rate | None if is_rate else hints[parameter])
+
+
+def _check_optimizer(use: bindings.Use, alike: list[bindings.Use]) -> None:
+    if any(other.called for other in alike):
+        return
+    if "learning_rate" in use.bindings():
+        raise InputError(
+            f"{use.selector}.learning_rate would be ignored, as the optimizer is handed its rate. "
+            "Set OUTER_RATE, SCHEDULE or INNER_RATE."
+        )
+    inherited = use.bindings().keys() - bindings.table().get(use.origins()[-1], {}).keys()
+    if inherited and any(not other.scopes for other in alike):
+        name = f"{use.selector}.{min(inherited)}"
+        raise InputError(
+            f"{name} would reach @{'/'.join(use.scopes)}/{use.selector} too. Give each optimizer a "
+            f"scope, as in OPTIMIZER=@outer/{use.selector} with outer/{name}."
+        )

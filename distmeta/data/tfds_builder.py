@@ -64,7 +64,7 @@ def labelled_images(folder: Path, label: str) -> Iterator[tuple[str, bytes]]:
     if not is_image or label not in features or features[label].shape != ():
         raise InputError(
             f"{builder.name} must have an `image` and one `{label}` for each, but its features are "
-            f"{', '.join(features.keys())}. tfds_images.label can name another for the class."
+            f"{', '.join(sorted(features))}. tfds_images.label can name another for the class."
         )
     for value, image in _records(builder, label):
         if not isinstance(features[label], tfds.features.ClassLabel):

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from distmeta.errors import gradient_only
 from distmeta.gradients.mixed_mode import Loss, mixed_mode_grad
 from distmeta.learner import PyTree
 
@@ -47,7 +48,9 @@ def unroll(
 
     def step(carry: tuple[PyTree, PyTree], index: jax.Array) -> tuple[tuple, PyTree]:
         params, state = carry
-        updates, state = optimizer.update(gradient(params, inputs(index)), state, params)
+        slope = gradient(params, inputs(index))
+        with gradient_only("inner"):
+            updates, state = optimizer.update(slope, state, params)
         params = optax.apply_updates(params, updates)
         return (params, state), observe(params, index)
 

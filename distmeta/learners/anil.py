@@ -24,13 +24,12 @@ def anil(model: nn.Module | Network, inner: InnerLoop | Adaptation = ONE_STEP) -
         return functools.reduce(operator.getitem, network.head_path, meta.params["model"])
 
     def check_head(meta: Meta, first_pass: Pass, task: Episode) -> Meta:
+        network.check_head(first_pass)
         try:
             head_of(meta)
         except KeyError:
-            layers = ", ".join(dict.fromkeys(map("/".join, first_pass.layers[:0:-1])))
             raise InputError(
-                f"anil adapts the layer {network.head!r}, but the model has no weights of that "
-                f"name. Set Network.head to its last layer. From the last, they are: {layers:.200}"
+                f"anil adapts the layer {network.head!r}, which has no weights."
             ) from None
         return meta
 

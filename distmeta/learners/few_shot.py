@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +14,7 @@ from distmeta.data.source import Episode
 from distmeta.errors import InputError
 from distmeta.learner import Learner, Meta, Metrics, Objective, Outcome, PyTree
 from distmeta.learners import supervised
-from distmeta.learners.network import Network
+from distmeta.learners.network import Network, as_network
 
 # `(weights, x, dropout key, support_x) -> outputs`, as `Network.run`.
 Apply = Callable[[PyTree, jax.Array, jax.Array | None, jax.Array | None], jax.Array]
@@ -28,7 +28,7 @@ class Problem:
     network: Network
     apply: Apply
     task: Episode
-    ways: int | None  # At least the number of classes, or None for regression.
+    ways: int | None  # The number of classes, if the episode has any and says how many.
     key: jax.Array
     training: bool
     averages: PyTree = ()  # Batch norm's running averages, once this task is counted in.
@@ -63,14 +63,15 @@ class Method:
 
     Attributes:
       name: For messages, and to recognise the method when a run is resumed.
-      network: The model, whose weights are `meta.params["model"]`.
+      network: The model, or a bare module for the defaults. Its weights are
+        `meta.params["model"]`.
       fit: `(meta, problem, observe) -> Fit`, from the support set.
       apply: Takes the place of `Network.run`, if the fitted weights are not just the model's.
       extend: `(meta, pass, task) -> meta` adds the method's own meta-parameters to the first ones.
       embeds: The network's body runs once, and the method works on the features.
       own_head: The method builds a head for each task, so the network's is left out.
       regresses: It can fit values as well as classes.
-      settings: As `Learner.settings`.
+      settings, learned: As `Learner`'s.
     """
 
     name: str
@@ -82,6 +83,10 @@ class Method:
     own_head: bool = False
     regresses: bool = True
     settings: Mapping[str, object] = dataclasses.field(default_factory=dict)
+    learned: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "network", as_network(self.network))
 
     def learner(self, objective: Objective | None = None, can_average: bool = False) -> Learner:
         """By default, training minimises the query loss after the fit.
@@ -106,12 +111,13 @@ class Method:
             predict=lambda adapted, x: self._predict(adapted, jnp.asarray(x)),
             protocol="transductive" if self.network.transductive else "inductive",
             settings={"method": self.name, "network": self.network, **self.settings},
+            learned=self.learned,
         )
 
     def problem(self, meta: Meta, task: Episode, key: jax.Array, training: bool) -> Problem:
         network, ways = self.network, None
-        if supervised.is_class(task.support_y):
-            ways = len(task.support_y if task.classes is None else task.classes)
+        if supervised.is_class(task.support_y) and task.classes is not None:
+            ways = len(task.classes)
         averages = meta.shared if network.running_statistics else ()
         apply: Apply = functools.partial(network.run, averages=averages)
         if self.embeds:
@@ -157,6 +163,9 @@ class Method:
 
     def _check(self, task: Episode) -> None:
         self._check_targets(task.support_y)
+        self.network.check_layout(task.support_x)
+        if self.own_head and supervised.is_class(task.support_y):
+            supervised.check_labels(self.name, task)
         if not self._headless(task.support_y):
             own_loss = self.network.loss is not None
             supervised.check_outputs(self._output_shape(task.support_x), task.support_y, own_loss)

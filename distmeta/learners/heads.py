@@ -13,11 +13,11 @@ _ABSENT = -1e9
 
 
 class Head(NamedTuple):
-    kernel: jax.Array  # [features, outputs]
+    kernel: jax.Array  # [features, *outputs]
     bias: jax.Array
 
     def __call__(self, features: jax.Array) -> jax.Array:
-        return flat(features) @ self.kernel + self.bias
+        return jnp.tensordot(flat(features), self.kernel, 1) + self.bias
 
     def only_for(self, labels: jax.Array) -> "Head":
         """Never predicts a class that is not among the labels."""

@@ -14,15 +14,19 @@ from distmeta.learners.network import Network, as_network
 @checked
 def maml(model: nn.Module | Network, inner: InnerLoop | Adaptation = ONE_STEP) -> Learner:
     """Learns initial weights from which the inner loop fits a new task, by the exact gradient."""
-
-    def fit(meta: Meta, problem: Problem, observe: Observe) -> Fit:
-        return adapt(inner, problem, meta.params["model"], observe)
-
-    network = as_network(model)
-    return Method(name="maml", network=network, fit=fit, settings={"inner": inner}).learner()
+    return _adapting_all("maml", as_network(model), inner)
 
 
 @checked
 def fomaml(model: nn.Module | Network, inner: InnerLoop = ONE_STEP) -> Learner:
     """First-order MAML: the meta-gradient is the query gradient at the adapted weights."""
-    return maml(model, dataclasses.replace(inner, mode="first_order"))
+    return _adapting_all(
+        "fomaml", as_network(model), dataclasses.replace(inner, mode="first_order")
+    )
+
+
+def _adapting_all(name: str, network: Network, inner: InnerLoop | Adaptation) -> Learner:
+    def fit(meta: Meta, problem: Problem, observe: Observe) -> Fit:
+        return adapt(inner, problem, meta.params["model"], observe)
+
+    return Method(name=name, network=network, fit=fit, settings={"inner": inner}).learner()

@@ -95,6 +95,7 @@ def maml_plus_plus(
             "multi_step_until": multi_step_until,
             "first_order_until": first_order_until,
         },
+        learned=["inner.rate"],
     )
     # The shared state counts outer steps.
     return method.learner(Objective(contribute, update_shared=lambda step, _: step + 1))

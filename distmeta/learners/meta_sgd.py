@@ -31,4 +31,5 @@ def meta_sgd(model: nn.Module | Network, inner: InnerLoop = ONE_STEP) -> Learner
         fit=fit,
         extend=add_rates,
         settings={"inner": inner},
+        learned=["inner.rate"],
     ).learner()

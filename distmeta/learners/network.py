@@ -57,7 +57,27 @@ class Network:
 
     def init(self, key: jax.Array, x: jax.Array, headless: bool = False) -> Pass:
         """A first pass over inputs like `x`, which makes the variables."""
-        return self._run(None, x, key, Statistics(running=self._running("read")), headless)
+        made = self._run(None, x, key, Statistics(running=self._running("read")), headless)
+        if self.head != Network.head:
+            self.check_head(made)
+        return made
+
+    def check_head(self, made: Pass) -> None:
+        if self.head_path not in made.layers:
+            layers = ", ".join(dict.fromkeys(map("/".join, made.layers[:0:-1])))
+            raise InputError(
+                f"The model has no layer called {self.head!r}. Set Network.head to its last layer. "
+                f"From the last, they are: {layers:.200}"
+            )
+
+    def check_layout(self, x: jax.Array) -> None:
+        """Refuses batch norm whose rows are not the examples, which would let queries mix."""
+        if not (self.transductive or self.running_statistics):
+            # No other axis is likely to be a multiple of this prime.
+            batch = jax.ShapeDtypeStruct((1009, *x.shape[1:]), x.dtype)
+            jax.eval_shape(
+                lambda x: self._run(None, x, jax.random.key(0), Statistics(1), False).outputs, batch
+            )
 
     def run(
         self,
@@ -104,12 +124,14 @@ class Network:
         return made.variables.get("batch_stats", {}) if self.running_statistics else ()
 
     def mean_loss(self, outputs: jax.Array, y: jax.Array) -> jax.Array:
-        return jnp.mean((self.loss or supervised.default_loss)(outputs, y))
+        return supervised.mean_of(self.loss or supervised.default_loss, outputs, y)
 
     def scores(self, outputs: jax.Array, y: jax.Array) -> Metrics:
         """The mean `loss`, `accuracy` or `mse` where they apply, and the user's metrics."""
         measures = supervised.default_metrics(outputs, y) | supervised.named(self.metrics)
-        means = {name: jnp.mean(measure(outputs, y)) for name, measure in measures.items()}
+        means = {
+            name: supervised.mean_of(measure, outputs, y) for name, measure in measures.items()
+        }
         return {"loss": self.mean_loss(outputs, y), **means}
 
     def _running(self, use: Running) -> Running:

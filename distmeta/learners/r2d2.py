@@ -45,7 +45,7 @@ def r2d2(
         x = jnp.pad(features, ((0, 0), (0, 1)), constant_values=1)
         total = len(x) * (jnp.exp(meta.params["log_penalty"]) if learn_penalty else penalty)
         if problem.ways is None:
-            weights = ridge(x, y.reshape(len(y), -1), total)
+            weights = ridge(x, y.reshape(len(y), -1), total).reshape(-1, *y.shape[1:])
             return Fit(Head(weights[:-1], weights[-1]))
         weights = ridge(x, jax.nn.one_hot(y, problem.ways), total)
         weights *= jnp.exp(meta.params["log_scale"])
@@ -60,4 +60,5 @@ def r2d2(
         embeds=True,
         own_head=True,
         settings={"penalty": penalty, "learn_penalty": learn_penalty, "scale": scale},
+        learned=["scale", "penalty"] if learn_penalty else ["scale"],
     ).learner()

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from distmeta.data.source import Episode
 from distmeta.errors import InputError
 
 # `(outputs, targets) ->` a number, or one for each example.
@@ -49,11 +50,34 @@ def named(metrics: Sequence[Measure] | Mapping[str, Measure]) -> dict[str, Measu
 _RESERVED = frozenset({"loss", "step", "split", "grad_norm", "weight_norm", "learning_rate"})
 
 
+def mean_of(measure: Measure, outputs: jax.Array, y: jax.Array) -> jax.Array:
+    values = measure(outputs, y)
+    if outputs.size == y.size < jnp.size(values) == y.size**2:
+        raise InputError(
+            f"{getattr(measure, '__name__', measure)} compares every output with every target, as "
+            f"their shapes are {list(outputs.shape)} and {list(y.shape)}. Reshape one to the other."
+        )
+    return jnp.mean(values)
+
+
+def check_labels(learner: str, task: Episode) -> None:
+    """Refuses an episode for which no head can be built."""
+    if task.classes is None:
+        raise InputError(
+            f"{learner} builds a head with an output for each class, so the source must give "
+            "`Episode.classes`, of shape [tasks, ways]."
+        )
+    if (largest := max(task.support_y.max(), task.query_y.max())) >= len(task.classes):
+        raise InputError(
+            f"An episode of {len(task.classes)} classes has the label {largest}. Number each "
+            "episode's classes from 0."
+        )
+
+
 def check_outputs(shape: tuple[int, ...], y: np.ndarray, own_loss: bool) -> None:
     """Refuses a fixed head whose outputs, of this shape, do not fit an episode's targets."""
     if is_class(y) and shape[:-1] == y.shape and (shape[-1] > 1 or not own_loss):
-        # Labels that all fit a wider head may be the user's own, with a class missing.
-        if shape[-1] != y.max() + 1 and not (own_loss and shape[-1] > y.max()):
+        if shape[-1] != y.max() + 1:
             raise InputError(
                 f"The model's head has {shape[-1]} outputs, but the episodes have {y.max() + 1} "
                 "classes. This learner's head is fixed, so it must have WAYS outputs in training "

@@ -45,7 +45,8 @@ def forward(
     """
     training = variables is not None and key is not None
     accepted = inspect.signature(module.__call__).parameters
-    flags = {"train": training, "training": training, "deterministic": not training}
+    flags = dict.fromkeys(("train", "training", "is_training"), training)
+    flags["deterministic"] = not training
     mode: dict[str, Any] = {name: value for name, value in flags.items() if name in accepted}
     found = Pass()
 
@@ -57,8 +58,8 @@ def forward(
         if layer.path == without:
             found.head, found.head_input = layer.unbind()[0], args[0]
             return args[0]
-        if isinstance(layer, nn.Dropout) and not training:
-            return args[0]
+        if isinstance(layer, nn.Dropout | nn.MultiHeadDotProductAttention):
+            return _with_dropout(layer, call, args, kwargs, training)
         if isinstance(layer, ConvBlock | nn.BatchNorm):
             found.norms.append(layer.path)
             return _normalise(layer, call, args[0], kwargs.get("mask"), statistics, len(x))
@@ -75,6 +76,20 @@ def forward(
             )
     _check(module, found)
     return found
+
+
+def _with_dropout(
+    layer: nn.Module, call: Callable, args: tuple, kwargs: dict[str, Any], training: bool
+) -> jax.Array:
+    """It is off outside training, and on in training unless the model says otherwise."""
+    is_plain = isinstance(layer, nn.Dropout)
+    if not training:
+        if is_plain:
+            return args[0]
+        object.__setattr__(layer, "dropout_rate", 0.0)
+    elif layer.deterministic is None and not (is_plain and len(args) > 1):
+        kwargs = {"deterministic": False} | kwargs
+    return call(*args, **kwargs)
 
 
 def _normalise(

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from distmeta.checks import Positive, Rate, check, checked
+from distmeta.errors import InputError
 from distmeta.learner import PyTree
 
 # An optax alias such as `optax.adam`, not yet called: it takes the rate.
@@ -29,6 +30,8 @@ def outer_optimizer(
         clip = optax.clip_by_global_norm(clip_norm) if clip_norm else optax.identity()
         return optax.chain(clip, method(learning_rate))
 
+    if callable(rate) and callable(rate(0)):
+        raise InputError("SCHEDULE names a function that makes a schedule. Call it, by adding ().")
     check("What OPTIMIZER returns", method(1.0), optax.GradientTransformation)
     return optax.inject_hyperparams(at, hyperparam_dtype=jnp.float32)(rate)
 

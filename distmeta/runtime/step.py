@@ -11,7 +11,7 @@ import optax
 from jax.flatten_util import ravel_pytree
 from jax.sharding import NamedSharding, PartitionSpec
 
-from distmeta.errors import InputError
+from distmeta.errors import gradient_only
 from distmeta.learner import Meta, Metrics, Objective, Outcome, PyTree
 from distmeta.runtime.mesh import TASKS, WITHIN, weight_sharding
 from distmeta.runtime.plan import Plan
@@ -118,12 +118,8 @@ def _outer_step(
     params = state.meta.params
     trained = trained_part(objective, params, params)
     gradient = jax.tree.map(lambda g, p: g.astype(p.dtype), gradient, trained)
-    try:
+    with gradient_only("outer"):
         updates, optimizer_state = optimizer.update(gradient, state.optimizers[name], trained)
-    except TypeError as error:
-        raise InputError(
-            f"The outer optimizer must work from the gradient and the weights alone, but: {error}"
-        ) from error
     trained = optax.apply_updates(trained, updates)
     meta = Meta(
         jax.tree.map(lambda old, new: old if new is None else new, params, trained),

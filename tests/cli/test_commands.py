@@ -69,6 +69,8 @@ def test_eval_refuses_other_weights_and_another_class_split(command, omniglot_pa
     assert samples.result_of(tmp_path / "run")["class_split"] == "seed 0, 1028:172:423"
     for override, message in (
         ("DATA_SEED=1", "may have been trained on"),
+        ("omniglot.shares=(1, 1, 1)", "may have been trained on"),
+        ("SHIFT=1", "only affects training"),
         ("FILTERS=3", "not fit"),
         ("SEED=3", "only affects training"),
     ):

@@ -25,6 +25,10 @@ def test_each_recipe_runs_and_its_saved_config_means_the_same(recipe, command, t
         sizes = {"WAYS": 2, "TRAIN_WAYS": 2, "QUERIES": 1, "TRAIN_SHOTS": 2, "TRAIN_QUERIES": 1}
         model = overrides(FILTERS=2) if recipe in WITH_OWN_MODEL else ["models/mlp.gin"]
         options = [*model, *SHORT, "--data", data, *overrides(**sizes, IMAGE_SIZE=16)]
+        if recipe.startswith(
+            ("omniglot_maml_long", "omniglot_maml_paper", "omniglot_reptile_paper")
+        ):
+            options += ["-p", "omniglot.shares=(1, 1, 1)"]
         options += overrides(DATASET="things") if recipe.startswith("tfds") else []
     status, out, _ = command("train", recipe, *options, "--workdir", tmp_path)
     assert (status, "2 test episodes" in out) == (0, True)
@@ -64,6 +68,44 @@ def test_other_ways_at_evaluation_work_or_are_explained(learner, command, omnigl
         assert json.loads(out)["metrics"] != samples.result_of(tmp_path)["metrics"]
 
 
+@pytest.mark.parametrize("learner", ["maml", "meta_sgd"])
+def test_an_inner_rate_at_evaluation_counts_or_is_refused(learner, command, tmp_path):
+    assert command("train", f"sinusoid_{learner}", "--workdir", tmp_path, *SHORT)[0] == 0
+    status, out, err = command("eval", tmp_path, "--json", "-p", "INNER_RATE=0")
+    if learner == "maml":
+        assert len({point["mean"] for point in json.loads(out)["by_inner_step"]["mse"]}) == 1
+    else:
+        assert (status, "holds the one that was learned" in err) == (2, True)
+
+
+OWN_PARTS = """
+import gin, jax.numpy as jnp
+
+@gin.configurable
+def gaussian(outputs, y):
+    return (outputs[:, :1] - y) ** 2 * jnp.exp(-outputs[:, 1:]) + outputs[:, 1:]
+
+@gin.configurable
+def largest(outputs, y):
+    return abs(outputs).max()
+
+@gin.configurable
+def forget(weights, apply, loss, x, y):
+    return {**weights, "head": {name: 0 * w for name, w in weights["head"].items()}}
+"""
+
+
+def test_a_users_loss_metric_and_adaptation_are_bound_in_gin(command, tmp_path):
+    (tmp_path / "own_parts.py").write_text(OWN_PARTS)
+    lines = "import own_parts", "OUTPUTS = 2", "maml.inner = @forget", "Network.loss = @gaussian"
+    (tmp_path / "own.gin").write_text("\n".join([*lines, "Network.metrics = [@largest]"]))
+    run = tmp_path / "run"
+    assert command("train", "sinusoid_maml", tmp_path / "own.gin", "--workdir", run, *SHORT)[0] == 0
+    before, after = samples.result_of(run)["by_inner_step"]["largest"]
+    assert before["mean"] > after["mean"] == 0
+    assert (run / "adaptation.png").exists()
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -73,6 +115,13 @@ def test_other_ways_at_evaluation_work_or_are_explained(learner, command, omnigl
         (["sinusoid_maml", "-p", "optax.adam.learning_rate=0.1"], "OUTER_RATE"),
         (["sinusoid_maml", "-p", "OPTIMIZER=@optax.identity"], "identity"),
         (["sinusoid_maml", "-p", "OPTIMIZER='adam'"], "OPTIMIZER must be a function"),
+        (["sinusoid_maml", "-p", "OPTIMIZER/optax.adam.b1=0.0"], "the scope 'OPTIMIZER'"),
+        (["sinusoid_maml", "-p", "SCHEDULE=@optax.cosine_decay_schedule"], "adding ()"),
+        (["sinusoid_maml", "-p", "INNER_OPTIMIZER=@optax.lbfgs"], "The inner optimizer must"),
+        (
+            ["sinusoid_maml", "-p", "INNER_OPTIMIZER=@in/optax.adam", "-p", "optax.adam.b2=0.9"],
+            "would reach @in/optax.adam too",
+        ),
         (["mini_imagenet_maml"], "Pass --data"),
     ],
 )

@@ -42,13 +42,11 @@ def test_protonet_gives_minus_the_squared_distances_for_any_classes_and_shots():
     assert not softmax(logits, 1)[:, 2].any()
 
 
-@pytest.mark.parametrize("make", [distmeta.protonet, distmeta.r2d2, distmeta.proto_maml])
-def test_a_source_need_not_say_how_many_classes_an_episode_has(make):
-    learner = make(MODEL)
-    meta = random_meta(learner, TASK)
-    assert_close(
-        gradient(learner, meta, TASK._replace(classes=None)), gradient(learner, meta, TASK), 1e-3
-    )
+@pytest.mark.parametrize("shape", [(), (1,), (2, 3)])
+def test_r2d2_gives_outputs_of_the_targets_shape(shape):
+    task = tasks.values()._replace(support_y=np.ones((6, *shape), "f"))
+    learner = distmeta.r2d2(MODEL)
+    assert predictions(learner, first_meta(learner, task), task).shape == (4, *shape)
 
 
 @settings(max_examples=8)
@@ -147,7 +145,11 @@ class Softmaxed(nn.Module):
         (distmeta.anil(Network(MODEL, head="last")), TASK, "they are: head, dense_0"),
         (distmeta.protonet(Softmaxed()), TASK, "computes more after its head"),
         (distmeta.protonet(MLP(3, ())), TASK, "nothing to learn"),
-        (distmeta.finetune(MODEL), TASK._replace(classes=None), "class_count"),
+        (distmeta.finetune(MODEL), TASK._replace(class_count=None), "class_count"),
+        (distmeta.protonet(MODEL), TASK._replace(classes=None), "must give `Episode.classes`"),
+        (distmeta.r2d2(MODEL), TASK._replace(query_y=TASK.query_y + 1), "has the label 3"),
+        (distmeta.protonet(Network(MODEL, head="haed")), TASK, "no layer called 'haed'"),
+        (distmeta.maml(Network(MODEL, loss=np.add)), tasks.vectors(ways=2), "head has 3 outputs"),
     ],
 )
 def test_an_impossible_pairing_names_what_would_work(learner, task, message):

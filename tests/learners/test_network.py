@@ -1,5 +1,7 @@
 """Users' own modules, losses and metrics, and the choices of statistics and precision."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -66,8 +68,36 @@ def test_predictions_match_evaluation_and_only_transduction_mixes_queries(name, 
     assert unmoved == (learner.protocol == "inductive") == ("transductive" not in options)
 
 
-def test_dropout_is_on_only_with_a_key():
-    network = Network(Stock())
+class TimeMajor(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dense(3)(nn.BatchNorm()(x.swapaxes(0, 1), False).mean(0))
+
+
+def test_batch_norm_over_another_leading_axis_is_refused():
+    x, y = np.zeros((3, 6, 2), "f"), np.arange(3)  # As many times as examples in the episode.
+    with pytest.raises(InputError, match="examples on its first axis"):
+        distmeta.maml(TimeMajor()).check(distmeta.Episode(x, y, x, y))
+
+
+class Dropping(nn.Module):
+    layer: Callable
+
+    @nn.compact
+    def __call__(self, x, is_training=False):
+        return self.layer(nn.Dense(2)(x[:, 0]), is_training)
+
+
+DROPOUTS = {
+    "told by the model": lambda x, training: nn.Dropout(0.5)(x, not training),
+    "not told": lambda x, training: nn.Dropout(0.5)(x),
+    "always on": lambda x, _: nn.SelfAttention(1, dropout_rate=0.5, deterministic=False)(x),
+}
+
+
+@pytest.mark.parametrize("layer", DROPOUTS.values(), ids=DROPOUTS)
+def test_dropout_is_on_only_with_a_key(layer):
+    network = Network(Dropping(layer))
     params = initial_params(network)
     run = jax.jit(network.run)
     assert_close(run(params, IMAGES / np.float32(255)), run(params, IMAGES))
@@ -143,6 +173,12 @@ def test_a_users_loss_drives_both_loops_and_metrics_are_reported():
     last = outputs(optax.tree.add_scale(start, -0.01, step), task.query_x)
     expected = {"loss": gaussian(last, task.query_y).mean(), "mae": mae(last, task.query_y).mean()}
     assert_close(contribution(learner, meta, task)[1].metrics, expected)
+
+
+def test_a_measure_that_broadcasts_outputs_against_targets_is_refused():
+    network = Network(MLP(1), metrics={"gap": lambda outputs, y: outputs - y})
+    with pytest.raises(InputError, match="every output with every target"):
+        network.scores(jnp.zeros((4, 1)), jnp.zeros(4))
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,9 @@ from tests.toys import assert_close
 
 def conv_experiment(**changes):
     rng = np.random.default_rng(0)
-    data = distmeta.from_arrays(rng.random((75, 16, 16, 1)), np.arange(75) % 25, queries=2)
+    data = distmeta.from_arrays(
+        rng.random((75, 16, 16, 1)), np.arange(75) % 25, distmeta.Sampling(queries=2)
+    )
     return toys.experiment(
         learner=distmeta.maml(distmeta.Conv4(5, 4), distmeta.InnerLoop(0.1)), data=data, **changes
     )

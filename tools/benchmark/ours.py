@@ -30,8 +30,9 @@ def on_fixed_batch(workload: Workload, batch: Batch, **loop: Any) -> "distmeta.E
     if workload.learner not in _WITHOUT_INNER_LOOP:
         arguments.append(distmeta.InnerLoop(workload.inner_rate, workload.inner_steps, **loop))
     learner = getattr(distmeta, workload.learner)(*arguments)
+    arrays = *batch, np.tile(np.arange(workload.ways), (workload.tasks, 1))
     data = distmeta.Source(
-        name="fixed", sample=lambda at: distmeta.Episode(*(x[at.indices] for x in batch))
+        name="fixed", sample=lambda at: distmeta.Episode(*(x[at.indices] for x in arrays))
     )
     optimizer = optax.chain(optax.trace(0), optax.scale(0))
     return distmeta.Experiment(learner, data, optimizer, steps=1, tasks=workload.tasks)
