@@ -1,7 +1,6 @@
 """miniImageNet (Vinyals et al. 2016), in the split of Ravi and Larochelle (2017)."""
 
 import csv
-import io
 from collections.abc import Mapping
 
 import numpy as np
@@ -49,10 +48,15 @@ def mini_imagenet(
 
 
 def _labels(file: File) -> Mapping[str, str]:
-    rows = [[cell.strip() for cell in row] for row in csv.reader(io.StringIO(file.text(), None))]
-    rows = [row for row in rows if any(row)]
-    if not rows or rows[0] != ["filename", "label"]:
-        raise InputError(f"{file} must begin with the line filename,label.")
-    if wrong := [row for row in rows if len(row) != 2 or not all(row)]:
+    lines = file.text().strip().splitlines() or [""]
+    reader = csv.reader(lines, delimiter=max(",;\t", key=lines[0].count))
+    header, *rows = ([cell.strip() for cell in row] for row in reader)
+    header = [name.lower() for name in header]
+    if not {"filename", "label"} <= set(header):
+        raise InputError(
+            f"{file} must begin with the line filename,label, but begins with {lines[0]!r:.80}."
+        )
+    named = [dict(zip(header, row, strict=False)) for row in rows if any(row)]
+    if wrong := [row for row in named if not (row.get("filename") and row.get("label"))]:
         raise InputError(f"{file} has a line that is not a file name and a label: {wrong[0]}.")
-    return dict(rows[1:])
+    return {row["filename"]: row["label"] for row in named}

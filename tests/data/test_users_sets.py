@@ -31,7 +31,8 @@ def test_mini_imagenet_follows_the_lists(mini_path):
 
 def test_lists_saved_by_a_spreadsheet_and_images_in_a_zip_give_the_same_data(mini_path, copy):
     for path in copy.glob("*.csv"):
-        path.write_text(path.read_text() + ",\n", encoding="utf-8-sig", newline="\r\n")
+        text = path.read_text().replace("label", "Label").replace(",", ";") + ";\n"
+        path.write_text(text, encoding="utf-8-sig", newline="\r\n")
     shutil.make_archive(copy / "pictures", "zip", copy / "images")
     shutil.rmtree(copy / "images")
     assert mini_imagenet(copy, SAMPLING, 8).digest == mini_imagenet(mini_path, SAMPLING, 8).digest
