@@ -22,6 +22,6 @@ def test_a_run_fills_its_own_row_and_leaves_the_rest_of_the_page(tmp_path):
         f"| 5 points, step 10 | MSE {mse['mean']:.3f} ± {mse['ci95']:.3f} |"
         in rows["sinusoid_finetune"]
     )
-    assert rows["sinusoid_finetune"].endswith("| CPU | 2.19 | Finn et al. 2017 |")
+    assert rows["sinusoid_finetune"].endswith(" x CPU core | 2.19 | Finn et al. 2017 |")
     assert rows["omniglot_maml"].startswith(kept)
     assert "not run to the end" in rows["omniglot_protonet"]

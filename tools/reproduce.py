@@ -7,6 +7,7 @@ Rows of recipes that are not named stay as they are. A run that is stopped resum
 
 import argparse
 import json
+import os
 import re
 import subprocess
 import sys
@@ -89,7 +90,9 @@ def measured(workdir: Path) -> list[str]:
     seconds = sum(map(float, workdir.with_suffix(".seconds").read_text().split()))
     duration = f"{seconds:.0f} s" if seconds < 100 else f"{seconds / 60:.1f} min"
     count = topology["mesh"]["tasks"] * topology["mesh"]["within"]
-    devices = "CPU" if topology["device"] == "cpu" else f"{count} x {topology['device']}"
+    devices = f"{count} x {topology['device']}"
+    if topology["device"] == "cpu":
+        devices = f"{len(os.sched_getaffinity(0))} x CPU core"
     return [protocol, score, duration, devices]
 
 
