@@ -12,6 +12,7 @@ from distmeta.data.source import Source
 from distmeta.errors import InputError
 from distmeta.learner import Learner
 from distmeta.runtime.periodic import Action, Every, as_every
+from distmeta.warm_start import WarmStart
 
 Cadence = Count | Every | None  # A number is a count of outer steps, and None means never.
 
@@ -43,6 +44,7 @@ class Experiment:
       steps: Outer steps.
       tasks: Tasks in an outer step over all hosts, or a count for each objective.
       seed: Fixes the initial weights and the training tasks.
+      warm_start: Takes some of those weights from another run.
       eval_every: When to validate and so rank a checkpoint, besides at the last step.
       eval_episodes: Tasks in validation, and in the final test.
       log_every: When to log training metrics, besides at the last step.
@@ -63,6 +65,7 @@ class Experiment:
     steps: Count
     tasks: Count | Mapping[str, Count]
     seed: Seed = 0
+    warm_start: WarmStart = dataclasses.field(default_factory=WarmStart)
     eval_every: Cadence = 1000
     eval_episodes: Count = 1000
     log_every: Cadence = 100

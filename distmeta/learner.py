@@ -61,12 +61,15 @@ class Learner:
       objectives: Keyed by the split that each draws its tasks from; most have only "train".
       evaluate: `(meta, task, key) -> metrics` on a held-out task. A metric is a scalar, or a
         vector with an entry for each inner step from step 0, the last being the score.
+      untrained: Baselines by name. Each is like `evaluate`, and sees what `init` made.
+      frozen: `(meta.params, task) ->` a tree of booleans that marks what no objective updates.
       check: `(task) ->` raises `InputError` if the method cannot take such tasks. It sees one
         from training and one that is held out, in NumPy, before anything else.
       choose: `(key, step) ->` the position in `objectives` of the one to take at that step.
       score: Ranks checkpoints by their mean validation metrics. Higher is better.
       after_validation: `(meta, step, mean metrics) -> (meta, stop)`, for curricula.
-      adapt: `(meta, support_x, support_y) -> adapted`, for learners that label new inputs.
+      adapt: `(meta, support_x, support_y, ways=None) -> adapted`, for learners that label new
+        inputs. For tables it runs under `vmap`.
       predict: `(adapted, x) -> outputs`.
       protocol: How held-out tasks are scored, as results name it.
       settings: Plain values that must not change when a run is resumed.
@@ -76,11 +79,17 @@ class Learner:
     init: Callable[[jax.Array, PyTree], Meta]
     objectives: Mapping[str, Objective]
     evaluate: Callable[[Meta, PyTree, jax.Array], Metrics]
+    untrained: Mapping[str, Callable[[Meta, PyTree, jax.Array], Metrics]] = dataclasses.field(
+        default_factory=dict
+    )
+    frozen: Callable[[PyTree, PyTree], PyTree] = lambda params, task: jax.tree.map(
+        lambda _: False, params
+    )
     check: Callable[[PyTree], None] = lambda task: None
     choose: Callable[[jax.Array, jax.Array], jax.Array | int] = lambda key, step: 0
     score: Callable[[Mapping[str, float]], float] = accuracy_or_loss
     after_validation: Callable[[Meta, int, Mapping[str, float]], tuple[Meta, bool]] | None = None
-    adapt: Callable[[Meta, Any, Any], PyTree] | None = None
+    adapt: Callable[..., PyTree] | None = None
     predict: Callable[[PyTree, Any], jax.Array] | None = None
     protocol: str = "inductive"
     settings: Mapping[str, object] = dataclasses.field(default_factory=dict)

@@ -1,24 +1,32 @@
 """The held-out scores of a run's best checkpoint: `result.json`."""
 
 import contextlib
+import dataclasses
+import json
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import jax
+import numpy as np
 from etils import epath
 
 from distmeta.checks import Count, checked
-from distmeta.data.source import Source
+from distmeta.data.addresses import grid
+from distmeta.data.files import some
+from distmeta.data.record import saved_format
+from distmeta.data.source import SPLITS, Source
 from distmeta.errors import InputError
 from distmeta.experiment import Experiment
 from distmeta.learner import Meta
 from distmeta.runtime import hosts, run_directory
-from distmeta.runtime.checkpoint_format import sha256, unflatten
+from distmeta.runtime.arrays import sha256, unflatten
 from distmeta.runtime.checkpoints import Checkpoints
 from distmeta.runtime.evaluation import Evaluator, by_source, interval, intervals
 from distmeta.runtime.mesh import to_devices
 from distmeta.runtime.plan import Plan, make_plan, one_task
 from distmeta.runtime.storage import resolve, to_json, write_whole
+
+_BASELINE_BATCH = 250
 
 
 class Run(NamedTuple):
@@ -37,7 +45,11 @@ def evaluate(
     path = resolve(workdir)
     with hosts.together():
         for attempt in run_directory.attempts(path)[-1:]:
-            _check_split(attempt["data"], experiment.data)
+            record = json.loads((path / "data.json").read_bytes())
+            _check_split(attempt["data"], record["members"], experiment.data, split)
+            experiment = dataclasses.replace(
+                experiment, data=_as_in_training(experiment.data, record)
+            )
             _check_learned(attempt["settings"], experiment)
     with (
         jax.default_matmul_precision(experiment.matmul_precision),
@@ -47,7 +59,28 @@ def evaluate(
         return score(plan, Checkpoints(path), Evaluator(plan), split, episodes, clock.pulse)
 
 
-def _check_split(trained_on: dict[str, Any], data: Source) -> None:
+def _as_in_training(data: Source, record: dict[str, Any]) -> Source:
+    """Other data must be scaled as the model is used to, and not by a fit of its own."""
+    saved = saved_format(record)
+    if getattr(saved, "backbone_sha256", None) != getattr(data.format, "backbone_sha256", None):
+        raise InputError("BACKBONE must be the one that the run was trained with.")
+    if data.read_as and type(saved) is type(data.format) and saved != data.format:
+        return data.read_as(saved)
+    return data
+
+
+def _check_split(
+    trained_on: dict[str, Any], members: dict[str, list[str]] | None, data: Source, split: str
+) -> None:
+    if members and data.members:
+        used = {name for part in SPLITS[: SPLITS.index(split)] for name in members[part]}
+        if seen := sorted(used.intersection(data.members[split])):
+            raise InputError(
+                f"The {split} split now holds {some(seen)}, which the run has trained or validated "
+                "on. Use the same data, DATA_SEED and shares, or data with other names."
+            )
+        return
+
     def parts(name: str, split: str | None) -> dict[str, str]:
         """A mixture joins the names of its sources, and of their splits."""
         return dict(zip(name.split("+"), (split or "none").split("+"), strict=False))
@@ -85,7 +118,7 @@ def score(
     latest, best = checkpoints.latest(), checkpoints.best()
     if latest is None or best is None:
         raise InputError("The run has no intact checkpoint yet. Train it first.")
-    meta = unflatten(best[1], plan.abstract_state.meta, "meta.")
+    meta = unflatten(best[1].arrays, plan.abstract_state.meta, "meta.")
     scores = evaluator(to_devices(meta, plan.abstract_state.meta), split, episodes, between_batches)
     last_params = {k: x for k, x in latest[1].arrays.items() if k.startswith("meta.params")}
     result = {
@@ -100,15 +133,33 @@ def score(
             name: list(map(interval, x.T)) for name, x in scores.items() if x.ndim > 1
         },
         "by_source": {
-            part: {"episodes": len(next(iter(some.values()))), "metrics": intervals(some)}
-            for part, some in by_source(experiment.data, split, scores).items()
+            part: {"episodes": len(next(iter(own.values()))), "metrics": intervals(own)}
+            for part, own in by_source(experiment.data, split, scores).items()
         },
-        "baselines": {},
+        "baselines": _baselines(plan, split, episodes, between_batches),
         "last_step": latest[0],
         "train_seconds": latest[1].train_seconds,
         "params_sha256": sha256(last_params),
     }
     return Run(meta, result)
+
+
+def _baselines(
+    plan: Plan, split: str, episodes: int, between_batches: Callable[[], object]
+) -> dict[str, Any]:
+    data, scores = plan.experiment.data, {}
+    if data.against_untrained:
+        meta = plan.initial_meta()
+        for name, baseline in plan.experiment.learner.untrained.items():
+            scores[name] = Evaluator(plan, baseline)(meta, split, episodes, between_batches)
+    if data.baselines:
+        batches = []
+        for indices in np.array_split(np.arange(episodes), -(-episodes // _BASELINE_BATCH)):
+            tasks = data.sample(grid(data.seed, split, np.zeros(1, int), indices))
+            batches.append(data.baselines(tasks))
+            between_batches()
+        scores |= jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
+    return {name: intervals(each) for name, each in scores.items()}
 
 
 def write(path: epath.Path, plan: Plan, run: Run) -> None:

@@ -1,6 +1,7 @@
 """The training loop, for every learner and any number of hosts."""
 
 import contextlib
+import functools
 import logging
 
 import jax
@@ -10,7 +11,8 @@ from distmeta import results
 from distmeta.errors import Preempted
 from distmeta.experiment import Experiment
 from distmeta.runtime import hosts, run_directory, signals
-from distmeta.runtime.checkpoint_format import Saved, named_arrays, unflatten
+from distmeta.runtime.arrays import named_arrays, unflatten
+from distmeta.runtime.checkpoint_format import Saved
 from distmeta.runtime.checkpoints import Checkpoints
 from distmeta.runtime.evaluation import Evaluator, mean_scores
 from distmeta.runtime.mesh import to_devices, to_host
@@ -22,7 +24,8 @@ from distmeta.runtime.run_directory import NO_RECIPE, Recipe
 from distmeta.runtime.state import State
 from distmeta.runtime.step import lower_steps
 from distmeta.runtime.stepper import Stepper
-from distmeta.runtime.storage import resolve
+from distmeta.runtime.storage import resolve, to_json, write_whole
+from distmeta.warm_start import Loaded
 
 log = logging.getLogger(__name__)
 
@@ -48,12 +51,16 @@ def meta_train(
         with hosts.together():
             plan = make_plan(experiment)
             lowered = lower_steps(plan)
+        warm = functools.cache(lambda: experiment.warm_start.read(plan.abstract_state.meta))
+        if not run_directory.attempts(path):
+            warm()
         stack.enter_context(run_directory.claimed(path, plan, recipe))
         checkpoints = Checkpoints(path, experiment.keep_checkpoints)
         stack.callback(checkpoints.close)
         with hosts.together():
             checkpoints.clear_unfinished()
-        state, train_seconds, saved_step = _restore_or_initialise(plan, checkpoints)
+        state, train_seconds, saved_step = _restore(plan, checkpoints)
+        state = state or _initialise(plan, warm(), path)
         start = step = int(state.step)
         with hosts.together():
             run_directory.record_attempt(path, plan, recipe, start)
@@ -132,11 +139,23 @@ def meta_train(
         return run
 
 
-def _restore_or_initialise(plan: Plan, checkpoints: Checkpoints) -> tuple[State, float, int | None]:
-    """The state, the seconds that went into it, and its step if it is saved."""
+def _initialise(plan: Plan, warm: Loaded | None, path: epath.Path) -> State:
+    if warm is None:
+        return plan.initial_state()
+    like = plan.abstract_state.meta
+    arrays = named_arrays(to_host(plan.initial_meta()), "meta.") | warm.arrays
+    with hosts.together():
+        if hosts.is_leader():
+            write_whole(path / "warm_start.json", to_json(warm.report, indent=2))
+    meta = jax.tree.unflatten(jax.tree.structure(like), arrays.values())
+    return plan.initial_state(to_devices(meta, like))
+
+
+def _restore(plan: Plan, checkpoints: Checkpoints) -> tuple[State | None, float, int | None]:
+    """The state, the seconds that went into it, and its step, if there is a checkpoint."""
     if (latest := checkpoints.latest()) is None:
-        return plan.initial_state(), 0.0, None
+        return None, 0.0, None
     step, saved = latest
-    state = plan.placed(unflatten(saved, plan.abstract_portable()))
+    state = plan.placed(unflatten(saved.arrays, plan.abstract_portable()))
     log.info("Resuming from step %d.", step)
     return state, saved.train_seconds, step

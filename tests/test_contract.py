@@ -8,7 +8,7 @@ from flax import linen as nn
 
 import distmeta
 from distmeta import InnerLoop, Network
-from distmeta.runtime.checkpoint_format import Saved, named_arrays, unflatten
+from distmeta.runtime.arrays import named_arrays, unflatten
 from distmeta.runtime.plan import make_plan
 from distmeta.runtime.step import lower_steps
 from tests import samples, toys
@@ -78,7 +78,7 @@ def test_stopping_changes_no_bit_and_topology_only_rounding(case):
         *(jax.tree.leaves(s.meta)[0] for s, _ in (expected, run(first, 6, seed=1))), 0, 0
     )
 
-    saved = Saved(named_arrays(run(first, 1, 2, 3)[0]), train_seconds=0)
+    saved = named_arrays(run(first, 1, 2, 3)[0])
     halfway = unflatten(saved, plan.abstract_portable())
     jax.tree.map(np.testing.assert_array_equal, run(halfway, 6), expected)
 

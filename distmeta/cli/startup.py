@@ -33,6 +33,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     devices.add_argument("--process-id", type=int, metavar="I")
 
 
+def start_alone() -> None:
+    """For a command that runs on this host only, even if that is one of a pod."""
+    parser = argparse.ArgumentParser()
+    add_arguments(parser)
+    start(parser.parse_args([]), join_cluster=False)
+
+
 def start(options: argparse.Namespace, *, join_cluster: bool = True) -> None:
     """Sets up devices, the cluster, the compilation cache and logging."""
     flags = (options.coordinator, options.num_processes, options.process_id)

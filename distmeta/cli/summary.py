@@ -14,11 +14,16 @@ def summary(result: dict[str, Any]) -> str:
         for step, points in enumerate(zip(*curves.values(), strict=False)):
             lines.append(f"{step:10}" + "".join(f"{_interval(point):>22}" for point in points))
     for part, scores in result["by_source"].items():
-        each = "  ".join(f"{k} {_interval(v)}" for k, v in scores["metrics"].items())
-        lines.append(f"{part}, {scores['episodes']:,} episodes: {each}")
+        lines.append(f"{part}, {scores['episodes']:,} episodes: {_each(scores['metrics'])}")
+    lines += [f"baseline {name}: {_each(scores)}" for name, scores in result["baselines"].items()]
     metrics = result["metrics"].items()
     return "\n".join([*lines, *(f"{result['split']} {k}: {_interval(v)}" for k, v in metrics)])
 
 
+def _each(metrics: dict[str, dict[str, float]]) -> str:
+    return "  ".join(f"{name} {_interval(point)}" for name, point in metrics.items())
+
+
 def _interval(point: dict[str, float]) -> str:
-    return f"{point['mean']:.4f} +/- {point['ci95']:.4f}"
+    form = ".2e" if 0 < abs(point["mean"]) < 1e-3 else ".4f"  # A table's units may be tiny.
+    return f"{point['mean']:{form}} +/- {point['ci95']:{form}}"

@@ -43,6 +43,8 @@ def run(options: argparse.Namespace) -> None:
         if options.dry_run:
             plan = make_plan(experiment)
             lower_steps(plan)
+            if not earlier:
+                experiment.warm_start.read(plan.abstract_state.meta)
             run_directory.check_fits(path, plan, recipe)
             print(recipe.text, *(f"# {line}" for line in str(plan).splitlines()), sep="\n")
             return

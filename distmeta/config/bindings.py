@@ -112,6 +112,11 @@ def expand(value: Any) -> Any:
     return substitute(value, replace)
 
 
+def built(parameter: str) -> Any:
+    """One argument of the experiment, without building the others."""
+    return copy.deepcopy(table()["", ROOT][parameter])  # That is how gin calls references.
+
+
 def uses(ignored: Collection[tuple[str, str]] = ()) -> list[Use]:
     """All that the experiment refers to, and a user's own configurables, which code may call.
 

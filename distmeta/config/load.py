@@ -20,7 +20,7 @@ from distmeta.runtime.run_directory import Recipe
 # The public names that a recipe has no use for.
 _PYTHON_ONLY = {
     "Addresses", "Episode", "Fit", "InputError", "Learner", "Meta", "Method", "Objective",
-    "Outcome", "Preempted", "Source", "evaluate", "from_arrays", "meta_train",
+    "Outcome", "Preempted", "Source", "evaluate", "export", "from_arrays", "load", "meta_train",
 }  # fmt: skip
 
 
@@ -40,8 +40,7 @@ def load(
       first_steps: The run's STEPS at its first launch, which its schedules keep.
       evaluating: Refuse overrides that only training would use.
     """
-    _register()
-    gin.clear_config()
+    reset()
     needed = sorted(
         parsing.parse(files, overrides, _keep_training_sizes if evaluating else lambda: None)
     )
@@ -56,8 +55,22 @@ def load(
     if first_steps is not None:
         _keep_schedule_lengths(first_steps)
     with parsing.explained("The config cannot be built", (TypeError, ValueError, RuntimeError)):
-        experiment = gin.get_configurable(ROOT)()
+        experiment = _experiment()
     return experiment, _recipe()
+
+
+def reset() -> None:
+    _register()
+    gin.clear_config()
+
+
+def _experiment() -> Experiment:
+    if "data" not in bindings.table()["", ROOT]:
+        raise InputError("The config names no data. Name a shipped recipe first.")
+    data = bindings.built("data")
+    if getattr(data, "outputs", None):  # Only the data knows how many classes a table has.
+        gin.bind_parameter("%OUTPUTS", data.outputs)
+    return gin.get_configurable(ROOT)(data=data)
 
 
 @functools.cache

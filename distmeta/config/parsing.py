@@ -22,7 +22,7 @@ _PARSE_ERRORS = (
     SyntaxError, tokenize.TokenError, ValueError, ImportError, OSError, AttributeError, NameError,
     RecursionError,
 )  # fmt: skip
-_IMPORT_PATH = "# Import from: "
+IMPORT_PATH = "# Import from: "
 
 _searched: set[str] = set()
 
@@ -43,8 +43,8 @@ def parse(
         before = bindings.snapshot()
         text = io.StringIO(epath.Path(path).read_bytes().decode("utf-8-sig"), newline=None)
         text.name = path
-        for folder in re.findall(f"^{_IMPORT_PATH}(.+)$", text.getvalue(), re.MULTILINE):
-            _search(folder)
+        for folder in re.findall(f"^{IMPORT_PATH}(.+)$", text.getvalue(), re.MULTILINE):
+            _search(os.path.join(os.path.dirname(path), folder))
         yield text
         if path.startswith(f"{recipes.FOLDER}{os.sep}"):
             shipped.update(_changed(before))
@@ -76,7 +76,7 @@ def import_path_header() -> str:
         for f in sorted(_searched)
         if any(PathFinder.find_spec(top, [f]) for top in tops - {"gin"})
     ]
-    return "".join(f"{_IMPORT_PATH}{folder}\n" for folder in folders)
+    return "".join(f"{IMPORT_PATH}{folder}\n" for folder in folders)
 
 
 @contextlib.contextmanager

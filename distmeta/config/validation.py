@@ -10,7 +10,7 @@ from distmeta.config import bindings
 from distmeta.config.bindings import MACRO, ROOT, Setting
 from distmeta.errors import InputError
 
-_LOOP = ("optimizer", "steps", "seed", "eval_every", "log_every", "checkpoint_every")
+_LOOP = ("optimizer", "steps", "seed", "warm_start", "eval_every", "log_every", "checkpoint_every")
 _TRAINING_ONLY = {*((ROOT, name) for name in _LOOP), ("distmeta.Sampling", "augmentation")}
 _OPTAX_RATES = ("learning_rate", "init_value", "peak_value")
 

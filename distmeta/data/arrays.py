@@ -1,15 +1,17 @@
 """Episodes from a user's own NumPy arrays."""
 
+import dataclasses
 import hashlib
 from typing import Any
 
 import numpy as np
 
 from distmeta.checks import Seed, checked
-from distmeta.data.classes import Examples, Shares, class_episodes, split_by_seed
+from distmeta.data.array_format import ArrayFormat, as_names, read_arrays
+from distmeta.data.classes import Examples, class_episodes
 from distmeta.data.sampling import FIVE_WAY_ONE_SHOT, Sampling
 from distmeta.data.source import Source
-from distmeta.errors import InputError
+from distmeta.data.splits import Shares, split_by_seed
 
 
 @checked
@@ -31,21 +33,9 @@ def from_arrays(
       rotate: Turn each class of an episode by a random multiple of 90 degrees.
       seed: Fixes the split and the evaluation episodes.
     """
-    inputs, labels = np.ascontiguousarray(inputs), np.asarray(labels)
-    if labels.shape != inputs.shape[:1]:
-        raise InputError(
-            f"There must be one label for each input, but the inputs have shape {inputs.shape} "
-            f"and the labels {labels.shape}."
-        )
-    if inputs.dtype.kind not in "biuf":
-        raise InputError(f"The inputs must be numbers, but have type {inputs.dtype}.")
-    if inputs.dtype.kind == "f":
-        inputs = inputs.astype(np.float32, copy=False)
-        if not np.isfinite(inputs).all():
-            row = np.argwhere(~np.isfinite(inputs))[0, 0]
-            raise InputError(f"Input {row} holds NaN or infinity. Fill it in or drop it.")
-    examples = Examples(
-        labels.astype(str), lambda: (inputs, hashlib.sha256(inputs.data).hexdigest())
-    )
+    inputs, labels, _ = read_arrays(inputs, labels)
+    inputs = np.ascontiguousarray(ArrayFormat().inputs(inputs))
+    examples = Examples(as_names(labels), lambda: (inputs, hashlib.sha256(inputs.data).hexdigest()))
     split = split_by_seed(examples.labels, shares, seed)
-    return class_episodes("arrays", examples, split, sampling, rotate=rotate, seed=seed)
+    source = class_episodes("arrays", examples, split, sampling, rotate=rotate, seed=seed)
+    return dataclasses.replace(source, against_untrained=True)

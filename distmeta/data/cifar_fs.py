@@ -2,9 +2,9 @@
 
 from distmeta.checks import Count, Seed, checked
 from distmeta.data.classes import class_episodes
+from distmeta.data.decoding import Decoding
 from distmeta.data.downloads import Remote
 from distmeta.data.files import DataPath
-from distmeta.data.image_cache import Decoding
 from distmeta.data.sampling import FIVE_WAY_ONE_SHOT, Sampling
 from distmeta.data.source import Source
 from distmeta.data.standard_sets import StandardSet

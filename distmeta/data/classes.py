@@ -1,20 +1,19 @@
 """N-way, K-shot episodes from examples that are grouped by class."""
 
+import collections
 import dataclasses
 import hashlib
 import json
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from distmeta.checks import Positive
 from distmeta.data.addresses import Addresses, distinct
+from distmeta.data.files import some
 from distmeta.data.sampling import Sampling, Size
-from distmeta.data.source import SPLITS, Episode, Source
+from distmeta.data.source import SPLITS, Episode, Format, Source
+from distmeta.data.splits import ClassSplit
 from distmeta.errors import InputError
-
-Shares = Sequence[Positive]  # In proportion to the classes of training, validation and test.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,25 +22,7 @@ class Examples:
 
     labels: np.ndarray  # [examples], each one's class name.
     load: Callable[[], tuple[np.ndarray, str]]  # The inputs [examples, ...] and their digest.
-
-
-class ClassSplit(NamedTuple):
-    name: str
-    classes: Mapping[str, Sequence[str]]  # The class names of "train", "val" and "test".
-
-
-def split_by_seed(labels: np.ndarray, shares: Shares, seed: int) -> ClassSplit:
-    """Deals the classes out to training, validation and test in the given proportions."""
-    if len(shares) != 3:
-        raise InputError(f"shares must be three positive numbers, but is {shares}.")
-    names = np.unique(labels)
-    order = Addresses(seed, "classes", np.zeros(len(names), int), np.arange(len(names)))
-    shuffled = names[np.argsort(order.uniform("order"))]
-    cuts = np.round(np.cumsum(shares)[:-1] / sum(shares) * len(names)).astype(int)
-    parts = [part.tolist() for part in np.split(shuffled, cuts)]
-    # The name holds all that decides the split, so that evaluation can tell if it has changed.
-    name = f"seed {seed}, " + ":".join(f"{share:g}" for share in shares)
-    return ClassSplit(name, dict(zip(SPLITS, parts, strict=True)))
+    format: Format | None = None
 
 
 def class_episodes(
@@ -51,17 +32,24 @@ def class_episodes(
     sampling: Sampling,
     *,
     rotate: bool = False,
+    group_of: Callable[[str], str] | None = None,
     seed: int,
 ) -> Source:
     """Episodes whose classes are labelled in random order, with disjoint support and query.
 
-    With `rotate`, each class of an episode is turned by a random multiple of 90 degrees.
+    With `rotate`, each class of an episode is turned by a random multiple of 90 degrees. An
+    episode's classes all have the same `group_of`, which must be how their names begin.
     """
     names, class_of, sizes = np.unique(examples.labels, return_inverse=True, return_counts=True)
     _check(name, dict(zip(names.tolist(), sizes.tolist(), strict=True)), split, sampling)
     by_class = np.argsort(class_of, kind="stable")
     starts = np.cumsum(sizes) - sizes
     pools = {part: np.searchsorted(names, sorted(split.classes[part])) for part in SPLITS}
+    group_of = group_of or (lambda label: "")
+    groups = {  # Where each begins in its pool, and how many classes it has.
+        part: np.unique(list(map(group_of, names[pool])), return_index=True, return_counts=True)[1:]
+        for part, pool in pools.items()
+    }
     inputs, digest = examples.load()
     if rotate and (inputs.ndim < 3 or inputs.shape[1] != inputs.shape[2]):
         raise InputError(f"Only square images can be rotated, but these are {inputs.shape[1:]}.")
@@ -70,7 +58,9 @@ def class_episodes(
 
     def sample(addresses: Addresses) -> Episode:
         pool, (ways, shots, queries) = pools[addresses.split], sampling.size(addresses.training)
-        picks = distinct(addresses.uniform("classes", ways), len(pool))
+        firsts, counts = groups[addresses.split]
+        group = (len(firsts) * addresses.uniform("group")).astype(int)
+        picks = firsts[group, None] + distinct(addresses.uniform("classes", ways), counts[group])
         classes = pool[picks]
         members = distinct(addresses.uniform("examples", ways, shots + queries), sizes[classes])
         rows = by_class[starts[classes][..., None] + members]
@@ -101,6 +91,7 @@ def class_episodes(
         split_name=split.name,
         digest=hashlib.sha256(division.encode() + class_of.astype("<i8").tobytes()).hexdigest(),
         settings={"sampling": sampling, "rotate": rotate},
+        format=examples.format,
     )
 
 
@@ -135,5 +126,26 @@ def _check_size(where: str, counts: Mapping[str, int], size: Size, prefix: str) 
         )
 
 
-def some(items: Sequence[str]) -> str:
-    return ", ".join(items[:3]) + (f" and {len(items) - 3:,} more" if len(items) > 3 else "")
+def without_small_classes(
+    labels: np.ndarray, split: ClassSplit, sampling: Sampling
+) -> tuple[ClassSplit, list[str]]:
+    """The split less the classes that cannot fill an episode, and a line about each of those."""
+    sizes, kept, lines = collections.Counter(labels.tolist()), {}, []
+    for part, classes in split.classes.items():
+        uses = [sampling.size(False), sampling.size(training=part == "train")]
+        ways, needed = max(s.ways for s in uses), max(s.shots + s.queries for s in uses)
+        kept[part] = [label for label in classes if sizes[label] >= needed]
+        small = [f"{label} ({sizes[label]})" for label in classes if sizes[label] < needed]
+        lines += [f"the class {x}: an episode needs {needed} examples" for x in small]
+        if len(kept[part]) < ways:
+            counts = " / ".join(f"{len(split.classes[part]):,}" for part in SPLITS)
+            advice = (
+                f"These have fewer: {some(small, 10)}. Lower SHOTS, QUERIES or WAYS."
+                if small
+                else f"Whole classes are held out, {counts} for train / val / test. Lower WAYS."
+            )
+            raise InputError(
+                f"An episode needs {ways} classes of {needed} examples, but the {part} split has "
+                f"{len(kept[part])}. {advice}"
+            )
+    return ClassSplit(split.name, kept), lines

@@ -1,80 +1,126 @@
 """Decodes image files once, into an array that later runs map into memory."""
 
+import functools
 import hashlib
-import io
+import itertools
 import json
 import logging
-import zipfile
-import zlib
-from collections.abc import Callable, Iterator, Sequence
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps
 
 from distmeta.cache import build_once, cache_path
+from distmeta.data.decoding import Decoding, Unreadable, decode
 from distmeta.data.files import File
 from distmeta.errors import InputError
 
 log = logging.getLogger(__name__)
 
-# Each image's row, its bytes, and what to call it in an error, in any order.
-Encoded = Callable[[], Iterator[tuple[int, bytes, object]]]
+Read = Callable[[], bytes]
+Encoded = Iterator[tuple[int, Read]]  # Each image's row, and how to get its bytes, in any order.
+
+_BATCH = 256
+# Below this many bytes an image is mostly Python's work, and threads only get in each other's way.
+_WORTH_A_THREAD = 20_000
 
 
-class Decoding(NamedTuple):
-    size: int
-    colour: bool
-    invert: bool = False
+class Decoded(NamedTuple):
+    inputs: np.ndarray  # [images, ...]
+    faults: dict[int, str]  # By row, why an image could not be read. Such a row is zero.
+    digest: str = ""  # The same on every machine.
+
+    def whole(self, name_of: Callable[[int], object]) -> tuple[np.ndarray, str]:
+        """For a published set, which must not lose an image."""
+        for row, fault in self.faults.items():
+            raise InputError(f"{name_of(row)} is not a readable image ({fault}). Get it again.")
+        return self.inputs, self.digest
+
+
+def listing_key(name: str, files: Iterable[File], *more: object) -> str:
+    """A folder name that changes with the files."""
+    listing = json.dumps([[(file.parts, file.version) for file in files], more])
+    return f"{name}-{hashlib.sha256(listing.encode()).hexdigest()[:16]}"
 
 
 def cached_images(
     name: str, images: Sequence[tuple[str, File]], decoding: Decoding, through_tfds: bool = False
-) -> tuple[np.ndarray, str]:
+) -> Decoded:
     """The (class name, file) pairs as `cached_pixels` gives them, and as a TFDS set if asked."""
-    listing = [(label, file.parts[-1], file.version) for label, file in images]
-    key = f"{name}-{hashlib.sha256(json.dumps(listing).encode()).hexdigest()[:16]}"
+    key = listing_key(name, (file for _, file in images))
 
-    def from_files() -> Iterator[tuple[int, bytes, File]]:
-        return ((row, file.read(), file) for row, (_, file) in enumerate(images))
-
-    def from_tfds() -> Iterator[tuple[int, bytes, File]]:
+    def from_tfds() -> Encoded:
         from distmeta.data import tfds_builder  # Slow to import, and needed only this once.
 
         prepared = build_once(cache_path("tfds", key), lambda f: tfds_builder.prepare(images, f))
-        return ((row, x, images[row][1]) for row, x in tfds_builder.encoded_images(prepared))
+        yield from in_memory(tfds_builder.encoded_images(prepared))
 
-    try:
-        encoded = from_tfds if through_tfds else from_files
-        return cached_pixels(name, key, len(images), encoded, decoding)
-    except (zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"An archive of {name} is damaged: {error}. Get it again.") from None
+    encoded = from_tfds() if through_tfds else enumerate(file.read for _, file in images)
+    return cached_pixels(name, key, len(images), encoded, decoding)
 
 
-def cached_pixels(
-    name: str, key: str, count: int, encoded: Encoded, decoding: Decoding
-) -> tuple[np.ndarray, str]:
-    """Uint8 `[count, size, size, channels]`, and its digest. `key` must change with the images."""
+def in_memory(images: Iterable[tuple[int, bytes]]) -> Encoded:
+    return ((row, functools.partial(bytes, image)) for row, image in images)
+
+
+def cached_pixels(name: str, key: str, count: int, encoded: Encoded, decoding: Decoding) -> Decoded:
+    """Uint8 `[count, *decoding.shape]`. `key` must change with the images."""
+
+    def batches() -> Iterator[tuple[Sequence[int], Decoded]]:
+        while batch := list(itertools.islice(encoded, _BATCH)):
+            rows, reads = zip(*batch, strict=True)
+            yield rows, decode_all(reads, decoding)
+
+    return cached(name, "-".join(map(str, (key, *decoding))), count, batches())
+
+
+def cached(
+    name: str, key: str, count: int, batches: Iterator[tuple[Sequence[int], Decoded]]
+) -> Decoded:
+    """The batches, each at its rows, in one array on disk. They are drawn only if it is missing."""
 
     def build(folder: Path) -> None:
         log.info("Preparing %s images of %s. Later runs reuse them.", f"{count:,}", name)
-        shape = (count, decoding.size, decoding.size, 3 if decoding.colour else 1)
-        pixels = np.lib.format.open_memmap(folder / "pixels.npy", "w+", np.uint8, shape)
-        for row, image, origin in encoded():
-            try:
-                pixels[row] = decode(image, decoding)
-            except (OSError, SyntaxError):
-                raise InputError(f"{origin} is not a readable image.") from None
-        pixels.flush()
-        (folder / "sha256").write_text(hashlib.sha256(pixels.data).hexdigest())
+        faults: dict[int, str] = {}
+        inputs, digests, done, logged = None, "", 0, time.monotonic()
+        for rows, batch in batches:
+            if inputs is None:
+                shape, dtype = (count, *batch.inputs.shape[1:]), batch.inputs.dtype
+                inputs = np.lib.format.open_memmap(folder / "inputs.npy", "w+", dtype, shape)
+            inputs[list(rows)] = batch.inputs
+            faults |= {int(rows[i]): fault for i, fault in batch.faults.items()}
+            digests, done = digests + batch.digest, done + len(rows)
+            if time.monotonic() - logged > 30:
+                log.info("%s of %s images", f"{done:,}", f"{count:,}")
+                logged = time.monotonic()
+        assert inputs is not None
+        inputs.flush()
+        digest = hashlib.sha256(digests.encode() or inputs.data).hexdigest()
+        (folder / "record.json").write_text(json.dumps([sorted(faults.items()), digest]))
 
-    folder = build_once(cache_path("images", "-".join(map(str, (key, *decoding)))), build)
-    pixels = np.load(folder / "pixels.npy", mmap_mode="r")
-    return np.asarray(pixels), (folder / "sha256").read_text()
+    folder = build_once(cache_path("images", key), build)
+    faults, digest = json.loads((folder / "record.json").read_text())
+    return Decoded(np.asarray(np.load(folder / "inputs.npy", mmap_mode="r")), dict(faults), digest)
 
 
-def decode(encoded: bytes, decoding: Decoding) -> np.ndarray:
-    image = Image.open(io.BytesIO(encoded)).convert("RGB" if decoding.colour else "L")
-    image = image.resize((decoding.size, decoding.size), Image.Resampling.LANCZOS)
-    return np.atleast_3d(np.asarray(ImageOps.invert(image) if decoding.invert else image))
+def decode_all(reads: Sequence[Read], decoding: Decoding) -> Decoded:
+    pixels, faults = np.zeros((len(reads), *decoding.shape), np.uint8), {}
+
+    def fill(row: int) -> int:
+        try:
+            pixels[row] = decode(encoded := reads[row](), decoding)
+            return len(encoded)
+        except (Unreadable, InputError, OSError) as error:
+            faults[row] = getattr(error, "strerror", None) or str(error)
+            return 0
+
+    rows = iter(range(len(reads)))
+    for row in rows:
+        if fill(row) > _WORTH_A_THREAD:
+            with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads:
+                list(threads.map(fill, rows))
+    return Decoded(pixels, dict(sorted(faults.items())))

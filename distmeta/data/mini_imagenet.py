@@ -1,16 +1,14 @@
 """miniImageNet (Vinyals et al. 2016), in the split of Ravi and Larochelle (2017)."""
 
-import csv
-from collections.abc import Mapping
-
-import numpy as np
-
 from distmeta.checks import Count, Seed, checked
-from distmeta.data.classes import ClassSplit, Examples, class_episodes, some
-from distmeta.data.files import DataPath, File, existing, list_files
-from distmeta.data.image_cache import Decoding, cached_images
+from distmeta.data.classes import class_episodes
+from distmeta.data.decoding import Decoding
+from distmeta.data.files import DataPath, existing, list_files, some
+from distmeta.data.image_format import published
+from distmeta.data.image_lists import read_list
 from distmeta.data.sampling import FIVE_WAY_ONE_SHOT, Sampling
 from distmeta.data.source import SPLITS, Source
+from distmeta.data.splits import ClassSplit
 from distmeta.errors import InputError
 
 _LAYOUT = "train.csv, val.csv and test.csv of Ravi and Larochelle, and the images that they name"
@@ -31,7 +29,10 @@ def mini_imagenet(
     files = {file.parts[-1]: file for file in list_files(existing(path), lambda archive: True)}
     if missing := [f"{split}.csv" for split in SPLITS if f"{split}.csv" not in files]:
         raise InputError(f"{path} holds no {' or '.join(missing)}. It should hold {_LAYOUT}.")
-    lists = {split: _labels(files[f"{split}.csv"]) for split in SPLITS}
+    lists = {
+        split: {entry.file: entry.label for entry in read_list(files[f"{split}.csv"])}
+        for split in SPLITS
+    }
     labels = dict(sorted(pair for listed in lists.values() for pair in listed.items()))
     if missing := [name for name in labels if name not in files]:
         raise InputError(
@@ -39,24 +40,6 @@ def mini_imagenet(
             f"{some(missing)}. The files must be named as in the lists."
         )
     images = [(label, files[name]) for name, label in labels.items()]
-    examples = Examples(
-        np.array(list(labels.values())),
-        lambda: cached_images("mini_imagenet", images, Decoding(image_size, colour=True)),
-    )
+    examples = published("mini_imagenet", images, Decoding(image_size, colour=True))
     split = ClassSplit("ravi", {part: sorted(set(lists[part].values())) for part in SPLITS})
     return class_episodes("mini_imagenet", examples, split, sampling, seed=seed)
-
-
-def _labels(file: File) -> Mapping[str, str]:
-    lines = file.text().strip().splitlines() or [""]
-    reader = csv.reader(lines, delimiter=max(",;\t", key=lines[0].count))
-    header, *rows = ([cell.strip() for cell in row] for row in reader)
-    header = [name.lower() for name in header]
-    if not {"filename", "label"} <= set(header):
-        raise InputError(
-            f"{file} must begin with the line filename,label, but begins with {lines[0]!r:.80}."
-        )
-    named = [dict(zip(header, row, strict=False)) for row in rows if any(row)]
-    if wrong := [row for row in named if not (row.get("filename") and row.get("label"))]:
-        raise InputError(f"{file} has a line that is not a file name and a label: {wrong[0]}.")
-    return {row["filename"]: row["label"] for row in named}

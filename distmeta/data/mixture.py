@@ -75,6 +75,8 @@ def _check_shapes(tasks: Mapping[str, Episode]) -> None:
         name: ", ".join(f"{x.dtype}{list(x.shape[1:])}" for x in task[:4])
         for name, task in tasks.items()
     }
+    if scaled := [name for name, task in tasks.items() if task.units is not None]:
+        raise InputError(f"{scaled[0]} has units of its own, so it cannot be part of a mixture.")
     if len(set(shapes.values())) > 1:
         listing = "".join(f"\n  {name}: {shape}" for name, shape in shapes.items())
         raise InputError(

@@ -1,12 +1,13 @@
 """Omniglot (Lake, Salakhutdinov and Tenenbaum 2015), split as in Vinyals et al. (2016)."""
 
 from distmeta.checks import Count, Seed, checked
-from distmeta.data.classes import Shares, class_episodes, split_by_seed
+from distmeta.data.classes import class_episodes
+from distmeta.data.decoding import Decoding
 from distmeta.data.downloads import Remote
 from distmeta.data.files import DataPath
-from distmeta.data.image_cache import Decoding
 from distmeta.data.sampling import FIVE_WAY_ONE_SHOT, Sampling
 from distmeta.data.source import Source
+from distmeta.data.splits import Shares, split_by_seed
 from distmeta.data.standard_sets import StandardSet
 
 _IMAGES = "https://github.com/brendenlake/omniglot/raw/master/python"

@@ -1,8 +1,8 @@
 """What a source of tasks must offer."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -21,6 +21,26 @@ class Episode(NamedTuple):
     # A source of classes may also number them across episodes, as supervised pretraining needs.
     classes: Any = None  # [ways]: the number of each label's class.
     class_count: Any = None  # How many such numbers there are in the split.
+    # [2]: the offset and the factor that turn scaled targets back into their own units.
+    units: Any = None
+
+
+class Rows(NamedTuple):
+    """Examples that a user gives a trained model."""
+
+    inputs: np.ndarray
+    columns: Any  # A polars frame of what stands before each one's answer.
+    targets: np.ndarray | None = None  # Class names, or values in their own units.
+    tasks: Any = None  # A polars series: the name of each one's task, if there are several.
+    faults: Sequence[int] = ()  # Those that could not be read, and get no answer.
+
+
+class Format(Protocol):
+    """Turns a user's files into inputs, as in training. It is a dataclass of plain values."""
+
+    def support(self, data: Any, targets: Any = None) -> Rows: ...
+
+    def queries(self, data: Any) -> Iterator[Rows]: ...
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -36,6 +56,12 @@ class Source:
       split_name: Says how the data was divided, such as "vinyals".
       digest: Identifies the data and its division. A run refuses to resume if that changes.
       settings: Plain values that must not change either.
+      format: Is saved with the model, so that it can read new files.
+      read_as: Gives this source under an earlier run's format, if that is fitted to the data.
+      members: The names of each split's classes or tasks, if the user's files decide them.
+      outputs: The number of classes, if all tasks share them.
+      baselines: Scores a batch of episodes without the learner, as `{baseline: {metric: [tasks]}}`.
+      against_untrained: Report the learner's baseline without any training, too.
     """
 
     name: str
@@ -45,3 +71,9 @@ class Source:
     split_name: str | None = None
     digest: str | None = None
     settings: Mapping[str, object] = dataclasses.field(default_factory=dict)
+    format: Format | None = None
+    read_as: Callable[[Any], "Source"] | None = None
+    members: Mapping[str, Sequence[str]] | None = None
+    outputs: int | None = None
+    baselines: Callable[[Episode], Mapping[str, Mapping[str, np.ndarray]]] | None = None
+    against_untrained: bool = False

@@ -3,15 +3,13 @@
 import dataclasses
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
-import numpy as np
-
-from distmeta.data.classes import ClassSplit, Examples, split_by_seed
+from distmeta.data.classes import Examples
+from distmeta.data.decoding import Decoding
 from distmeta.data.downloads import Remote, download
 from distmeta.data.files import DataPath, File, existing, list_files
-from distmeta.data.image_cache import Decoding, cached_images
-from distmeta.data.source import SPLITS
+from distmeta.data.image_format import published
+from distmeta.data.splits import ClassSplit, listed_split, split_by_seed
 from distmeta.errors import InputError
 
 
@@ -41,11 +39,9 @@ class StandardSet:
                 f"Found no images of {self.name} in {root}. It should hold "
                 f"{', '.join(self.files)}; archives may be unpacked."
             )
-        labels = np.array([label for label, _ in images])
-        examples = Examples(
-            labels, lambda: cached_images(self.name, images, decoding, through_tfds=True)
-        )
-        return examples, self._listed_split(files) or split_by_seed(labels, self.shares, seed)
+        examples = published(self.name, images, decoding, through_tfds=True)
+        listed = listed_split(files, self.split_name, self._class_of)
+        return examples, listed or split_by_seed(examples.labels, self.shares, seed)
 
     def _images(self, files: Sequence[File]) -> list[tuple[str, File]]:
         pattern = re.compile(self.image_pattern)
@@ -57,24 +53,6 @@ class StandardSet:
         }
         return [(key[0], found[key]) for key in sorted(found)]
 
-    def _listed_split(self, files: Sequence[File]) -> ClassSplit | None:
-        names = {f"{split}.txt": split for split in SPLITS}
-        candidates = [file for file in files if file.parts[-1] in names]
-        if not candidates:
-            return None
-        folders = {file.parts[:-1] for file in candidates}
-        standard = {folder for folder in folders if folder[-1] == self.split_name}
-        if not standard and len(folders) > 1:
-            listing = ", ".join(sorted(str(Path(*folder)) for folder in folders))
-            raise InputError(f"There are class lists in several folders: {listing}. Keep one.")
-        folder = min(standard or folders, key=lambda folder: (len(folder), folder))
-        lists = {names[f.parts[-1]]: f for f in candidates if f.parts[:-1] == folder}
-        if missing := [name for name, split in names.items() if split not in lists]:
-            raise InputError(f"{Path(*folder)} holds class lists, but not {' or '.join(missing)}.")
-        classes = {split: self._classes(lists[split]) for split in SPLITS}
-        return ClassSplit(self.split_name if standard else "class lists", classes)
-
-    def _classes(self, file: File) -> list[str]:
-        lines = file.text().split()
+    def _class_of(self, line: str) -> str:
         # Omniglot's lists name each character four times, with a rotation as a further component.
-        return sorted({"/".join(line.split("/")[: self.class_depth]) for line in lines})
+        return "/".join(line.split("/")[: self.class_depth])

@@ -11,11 +11,14 @@ import numpy as np
 
 from distmeta.cache import build_once, cache_path
 from distmeta.checks import Count, Seed, checked
-from distmeta.data.classes import Examples, Shares, class_episodes, split_by_seed
+from distmeta.data.classes import Examples, class_episodes
+from distmeta.data.decoding import Decoding
 from distmeta.data.files import DataPath
-from distmeta.data.image_cache import Decoding, cached_pixels
+from distmeta.data.image_cache import cached_pixels, in_memory
+from distmeta.data.image_format import ImageFormat
 from distmeta.data.sampling import FIVE_WAY_ONE_SHOT, Sampling
 from distmeta.data.source import Source
+from distmeta.data.splits import Shares, split_by_seed
 from distmeta.errors import InputError
 
 
@@ -58,14 +61,14 @@ def tfds_images(
 
     labels = np.load(build_once(cache_path("labels", key), save_labels) / "labels.npy")
 
-    def encoded() -> Iterator[tuple[int, bytes, str]]:
-        for row, (label, image) in enumerate(records()):
-            yield row, image, f"An image of the class {label} in {folder}"
+    def load() -> tuple[np.ndarray, str]:
+        encoded = in_memory(enumerate(image for _, image in records()))
+        pixels = cached_pixels(name, key, len(labels), encoded, decoding)
+        return pixels.whole(lambda row: f"An image of the class {labels[row]} in {folder}")
 
-    examples = Examples(
-        labels, lambda: cached_pixels(name, key, len(labels), encoded, Decoding(image_size, colour))
-    )
-    return class_episodes(name, examples, split_by_seed(labels, shares, seed), sampling, seed=seed)
+    decoding, split = Decoding(image_size, colour), split_by_seed(labels, shares, seed)
+    examples = Examples(labels, load, ImageFormat(decoding))
+    return class_episodes(name, examples, split, sampling, seed=seed)
 
 
 def _prepared(name: str, root: Path) -> Path:

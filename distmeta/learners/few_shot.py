@@ -13,8 +13,11 @@ from jax.typing import ArrayLike
 from distmeta.data.source import Episode
 from distmeta.errors import InputError
 from distmeta.learner import Learner, Meta, Metrics, Objective, Outcome, PyTree
-from distmeta.learners import supervised
+from distmeta.learners import offsets, supervised
+from distmeta.learners.nearest_neighbour import nearest_neighbour
 from distmeta.learners.network import Network, as_network
+from distmeta.learners.roles import below, marks
+from distmeta.names import Path
 
 # `(weights, x, dropout key, support_x) -> outputs`, as `Network.run`.
 Apply = Callable[[PyTree, jax.Array, jax.Array | None, jax.Array | None], jax.Array]
@@ -32,6 +35,8 @@ class Problem:
     key: jax.Array
     training: bool
     averages: PyTree = ()  # Batch norm's running averages, once this task is counted in.
+    still: frozenset[Path] = frozenset()  # The weights that an inner loop must leave alone.
+    share: jax.Array | None = None  # Of the support set's mean error that corrects the outputs.
 
     def dropout_key(self, number: ArrayLike) -> jax.Array | None:
         return jax.random.fold_in(self.key, number) if self.training else None
@@ -39,10 +44,20 @@ class Problem:
     def outputs(self, weights: PyTree) -> jax.Array:
         """For the queries."""
         key = self.dropout_key(np.uint32(2**32 - 1))  # The low numbers are the inner steps'.
-        return self.apply(weights, self.task.query_x, key, self.task.support_x)
+        outputs = self.apply(weights, self.task.query_x, key, self.task.support_x)
+        if self.share is None:
+            return outputs
+        fitted = self.apply(weights, self.task.support_x, key, None)
+        return outputs + offsets.offset(self.share, fitted, self.task.support_y)
+
+    def support_loss(self, outputs: jax.Array, y: jax.Array, share: jax.Array | None) -> jax.Array:
+        """`share` is this problem's. It is an argument for the sake of mixed mode."""
+        if share is not None:
+            outputs += offsets.offset(share, outputs, y)
+        return self.network.mean_loss(outputs, y)
 
     def scores(self, weights: PyTree) -> Metrics:
-        return self.network.scores(self.outputs(weights), self.task.query_y)
+        return self.network.scores(self.outputs(weights), self.task.query_y, self.task.units)
 
 
 class Fit(NamedTuple):
@@ -71,6 +86,7 @@ class Method:
       embeds: The network's body runs once, and the method works on the features.
       own_head: The method builds a head for each task, so the network's is left out.
       regresses: It can fit values as well as classes.
+      adapts_some: It can leave weights out of the inner loop, and still meta-train them.
       settings, learned: As `Learner`'s.
     """
 
@@ -82,6 +98,7 @@ class Method:
     embeds: bool = False
     own_head: bool = False
     regresses: bool = True
+    adapts_some: bool = True
     settings: Mapping[str, object] = dataclasses.field(default_factory=dict)
     learned: Sequence[str] = ()
 
@@ -101,12 +118,19 @@ class Method:
                 "not fit them. Set RUNNING_STATISTICS=False, or use anil, protonet, r2d2 or "
                 "finetune."
             )
+        if self.network.adapted is not None and (self.embeds or not self.adapts_some):
+            raise InputError(
+                f"{self.name} has no choice of what adapts. Set ADAPTED=None, or use maml, fomaml, "
+                "meta_sgd, maml_plus_plus, proto_maml or finetune."
+            )
         default = Objective(self._query_loss, returns_loss=True, update_shared=lambda _, new: new)
         return Learner(
-            init=self._init,
+            init=functools.partial(self._init, learn_offset=objective is None),
+            frozen=self._frozen,
             check=self._check,
             objectives={"train": objective or default},
             evaluate=self._evaluate,
+            untrained={"nearest_neighbour": functools.partial(nearest_neighbour, self.network)},
             adapt=self._adapt,
             predict=lambda adapted, x: self._predict(adapted, jnp.asarray(x)),
             protocol="transductive" if self.network.transductive else "inductive",
@@ -120,6 +144,7 @@ class Method:
             ways = len(task.classes)
         averages = meta.shared if network.running_statistics else ()
         apply: Apply = functools.partial(network.run, averages=averages)
+        still = network.roles(task.support_x).still
         if self.embeds:
             key, body_key = jax.random.split(key)
             x = task.support_x, task.query_x
@@ -130,20 +155,33 @@ class Method:
             task = task._replace(support_x=features[0], query_x=features[1])
             averages = network.averages(body)
             if body.head is not None:
-                apply = dataclasses.replace(network, module=body.head, running_statistics=False).run
+                apply, still = (
+                    Network(body.head, dtype=network.dtype).run,
+                    below(still, network.head_path),
+                )
         if self.apply is not None:
             apply = functools.partial(self.apply, averages=averages)
-        return Problem(network, apply, task, ways, key, training, averages)
+        share = None
+        if network.task_offset and not supervised.is_class(task.support_y):
+            share = offsets.share(meta.params, len(task.support_y))
+        return Problem(network, apply, task, ways, key, training, averages, still, share)
 
     def _headless(self, y: np.ndarray) -> bool:
         return self.own_head and (self.embeds or supervised.is_class(y))
 
-    def _init(self, key: jax.Array, task: Episode) -> Meta:
+    def _init(self, key: jax.Array, task: Episode, learn_offset: bool) -> Meta:
         made = self.network.init(key, task.support_x, self._headless(task.support_y))
         if "params" not in made.variables:
             raise InputError(f"{self.name} has nothing to learn: the model has no weights to use.")
         meta = Meta({"model": made.variables["params"]}, self.network.averages(made))
+        if learn_offset and self.network.task_offset and not supervised.is_class(task.support_y):
+            meta = meta._replace(params=meta.params | offsets.first_params())
         return self.extend(meta, made, task)
+
+    def _frozen(self, params: PyTree, task: Episode) -> PyTree:
+        """What a method keeps for each weight, such as its rate, is frozen with it."""
+        frozen = self.network.roles(task.support_x).frozen
+        return {part: marks(frozen, tree) for part, tree in params.items()}
 
     def _output_shape(self, x: ArrayLike) -> tuple[int, ...]:
         return jax.eval_shape(lambda x: self.network.init(jax.random.key(0), x).outputs, x).shape
@@ -168,7 +206,7 @@ class Method:
             supervised.check_labels(self.name, task)
         if not self._headless(task.support_y):
             own_loss = self.network.loss is not None
-            supervised.check_outputs(self._output_shape(task.support_x), task.support_y, own_loss)
+            supervised.check_outputs(self._output_shape(task.support_x), task, own_loss)
 
     def _query_loss(self, meta: Meta, carry: PyTree, task: Episode, key: jax.Array) -> tuple:
         problem = self.problem(meta, task, key, training=True)
@@ -182,7 +220,11 @@ class Method:
             return problem.scores(fit.weights)
         return jax.tree.map(lambda first, rest: jnp.append(first, rest), fit.before, fit.after)
 
-    def _adapt(self, meta: Meta, x: ArrayLike, y: ArrayLike) -> "Adapted":
+    def _adapt(self, meta: Meta, x: Any, y: Any, ways: int | None = None) -> "Adapted":
+        if isinstance(y, jax.core.Tracer):  # Many tasks at once, whose values cannot be checked.
+            return self._fitted(
+                meta, Episode(x, y, x[:0], y[:0], np.arange(ways) if ways else None)
+            )
         x, y = jnp.asarray(x), np.asarray(y)
         if x.shape[:1] != y.shape[:1] or not y.size:
             raise InputError(
@@ -191,8 +233,8 @@ class Method:
             )
         self._check_targets(y)
         if not self._headless(y):
-            supervised.check_support(self._output_shape(x), y, self.network.loss is not None)
-        classes = np.arange(y.max() + 1) if supervised.is_class(y) else None
+            supervised.check_support(self._output_shape(x), y, self.network.loss is not None, ways)
+        classes = np.arange(ways or y.max() + 1) if supervised.is_class(y) else None
         return self._fitted(meta, Episode(x, y, x[:0], y[:0], classes))
 
     @functools.cached_property

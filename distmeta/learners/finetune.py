@@ -48,7 +48,7 @@ def finetune(model: nn.Module | Network, inner: InnerLoop | Adaptation = _TEN_ST
         outputs = done.outputs
         if is_class(y):
             outputs, y = Head(**meta.params["classifier"])(outputs), jnp.asarray(task.classes)[y]
-        metrics = network.scores(outputs, y)
+        metrics = network.scores(outputs, y, task.units)
         return metrics["loss"], Outcome(metrics, statistics=network.averages(done))
 
     def fit(meta: Meta, problem: Problem, observe: Observe) -> Fit:

@@ -47,7 +47,7 @@ def imaml(
 
         def support_loss(weights: PyTree) -> jax.Array:
             outputs = problem.apply(weights, task.support_x, problem.dropout_key(inner.steps), None)
-            return problem.network.mean_loss(outputs, task.support_y)
+            return problem.support_loss(outputs, task.support_y, problem.share)
 
         def query_loss(weights: PyTree) -> tuple[jax.Array, Outcome]:
             metrics = problem.scores(weights)
@@ -62,6 +62,7 @@ def imaml(
         name="imaml",
         network=as_network(model),
         fit=fit,
+        adapts_some=False,
         settings={"inner": inner, "strength": strength, "cg_steps": cg_steps, "damping": damping},
     )
     return method.learner(Objective(contribute))

@@ -1,6 +1,7 @@
 """Adaptation by gradient steps on the support set."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
@@ -13,6 +14,7 @@ from distmeta.errors import InputError
 from distmeta.gradients.unrolled import Mode, unroll
 from distmeta.learner import PyTree
 from distmeta.learners.few_shot import Fit, Observe, Problem
+from distmeta.learners.roles import either, sparing
 from distmeta.optimizers.inner import differentiable
 from distmeta.optimizers.outer import Alias
 
@@ -82,13 +84,15 @@ def adapt(
         return problem.apply(weights, x, problem.dropout_key(0), None)
 
     task = problem.task
-    adapted = inner(weights, apply, problem.network.mean_loss, task.support_x, task.support_y)
+    loss = functools.partial(problem.support_loss, share=problem.share)
+    adapted = inner(weights, apply, loss, task.support_x, task.support_y)
     given, returned = (str(jax.tree.structure(tree)) for tree in (weights, adapted))
     if returned != given:
         raise InputError(
             f"An adaptation function must return weights like {given:.200}, but returned "
             f"{returned:.200}."
         )
+    adapted = either(problem.still, weights, adapted)
     return Fit(adapted, observe(weights), observe(adapted))
 
 
@@ -114,13 +118,20 @@ def descend(
     optimizer = optimizer or inner.at(inner.first_rate)
     if inner.optimizer is not None and mode != "first_order":
         optimizer = differentiable(optimizer)
+    if problem.still:
+        optimizer = sparing(problem.still, optimizer)
 
     def inputs(step: jax.Array) -> tuple:
-        return *minibatch(inner, problem, step), problem.dropout_key(step), fixed(step)
+        return (
+            *minibatch(inner, problem, step),
+            problem.dropout_key(step),
+            fixed(step),
+            problem.share,
+        )
 
     def loss(weights: PyTree, inputs: tuple) -> jax.Array:
-        x, y, key, rest = inputs
-        return problem.network.mean_loss(problem.apply(_merged(weights, rest), x, key, None), y)
+        x, y, key, rest, share = inputs
+        return problem.support_loss(problem.apply(_merged(weights, rest), x, key, None), y, share)
 
     def whole(weights: PyTree, step: jax.typing.ArrayLike) -> PyTree:
         return _merged(weights, fixed(jnp.asarray(step)))

@@ -1,7 +1,8 @@
 """A flax module, with all that a supervised learner must know to run and score it."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
 import jax
@@ -12,6 +13,7 @@ from distmeta.checks import check_fields
 from distmeta.errors import InputError
 from distmeta.learner import Metrics, PyTree
 from distmeta.learners import supervised
+from distmeta.learners.roles import Roles, assign, either
 from distmeta.learners.supervised import Measure
 from distmeta.models.conv_block import Running, Statistics
 from distmeta.models.forward import Pass, forward
@@ -32,6 +34,11 @@ class Network:
       loss: `(outputs, targets) -> loss`. By default cross-entropy for whole-number targets, and
         squared error for others.
       metrics: More such functions to report, in a list or by name.
+      frozen: Patterns of the weights that never change, such as "block_0" or "*/bias".
+      fine_tune_from: Also freezes all that runs before the first layer that matches this.
+      adapted: Patterns of the weights that the inner loop moves. By default, all but the frozen.
+      task_offset: In regression, give each task an offset of its own, from its support set's mean
+        error. Before any training, a head of zeros then predicts the support mean.
     """
 
     module: nn.Module
@@ -41,6 +48,10 @@ class Network:
     dtype: Literal["float32", "bfloat16"] = "float32"
     loss: Measure | None = None
     metrics: Sequence[Measure] | Mapping[str, Measure] = ()
+    frozen: Sequence[str] = ()
+    fine_tune_from: str | None = None
+    adapted: Sequence[str] | None = None
+    task_offset: bool = False
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -69,6 +80,23 @@ class Network:
                 f"The model has no layer called {self.head!r}. Set Network.head to its last layer. "
                 f"From the last, they are: {layers:.200}"
             )
+
+    def roles(self, x: jax.Array) -> Roles:
+        """Which weights are frozen and which do not adapt, when the inputs are like `x`."""
+        if not (self.frozen or self.fine_tune_from or self.adapted is not None):
+            return Roles()
+        return self._roles(x.shape[1:], x.dtype)
+
+    @functools.cached_property
+    def _roles(self) -> Callable[..., Roles]:
+        @functools.cache
+        def roles(shape: tuple[int, ...], dtype: jnp.dtype) -> Roles:
+            passes = []
+            x = jax.ShapeDtypeStruct((2, *shape), dtype)
+            jax.eval_shape(lambda x: passes.append(self.init(jax.random.key(0), x)), x)
+            return assign(passes[0], self.frozen, self.fine_tune_from, self.adapted)
+
+        return roles
 
     def check_layout(self, x: jax.Array) -> None:
         """Refuses batch norm whose rows are not the examples, which would let queries mix."""
@@ -126,13 +154,21 @@ class Network:
     def mean_loss(self, outputs: jax.Array, y: jax.Array) -> jax.Array:
         return supervised.mean_of(self.loss or supervised.default_loss, outputs, y)
 
-    def scores(self, outputs: jax.Array, y: jax.Array) -> Metrics:
-        """The mean `loss`, `accuracy` or `mse` where they apply, and the user's metrics."""
-        measures = supervised.default_metrics(outputs, y) | supervised.named(self.metrics)
-        means = {
-            name: supervised.mean_of(measure, outputs, y) for name, measure in measures.items()
-        }
-        return {"loss": self.mean_loss(outputs, y), **means}
+    def scores(self, outputs: jax.Array, y: jax.Array, units: jax.Array | None = None) -> Metrics:
+        """The mean `loss`, `accuracy` or `mse` where they apply, and the user's metrics.
+
+        All but the loss are in the targets' own `units`, as `Episode` has them.
+        """
+
+        def means(measures: Mapping[str, Measure], *arrays: jax.Array) -> Metrics:
+            return {name: supervised.mean_of(each, *arrays) for name, each in measures.items()}
+
+        scores = means(supervised.default_metrics(outputs, y), outputs, y)
+        scores["loss"] = self.mean_loss(outputs, y)
+        if units is not None and "mse" in scores:
+            scores["mse"] *= units[1] ** 2  # A large offset would drown the errors in rounding.
+            outputs, y = (units[0] + units[1] * values for values in (outputs, y))
+        return scores | means(supervised.named(self.metrics), outputs, y)
 
     def _running(self, use: Running) -> Running:
         return use if self.running_statistics else "ignore"
@@ -145,6 +181,10 @@ class Network:
         statistics: Statistics,
         headless: bool,
     ) -> Pass:
+        if variables is not None and (frozen := self.roles(x).frozen):
+            # No gradient, of any order, then runs back through the layers that are frozen.
+            held = jax.lax.stop_gradient(variables["params"])
+            variables = {**variables, "params": either(frozen, held, variables["params"])}
         x = _scaled(x)
         if self.dtype == "bfloat16" and variables is not None:
             params, x = jax.tree.map(_narrowed, (variables["params"], x))

@@ -21,6 +21,7 @@ def r2d2(
     penalty: Positive = 1.0,
     learn_penalty: bool = True,
     scale: Positive = 10.0,
+    absent_classes: bool = False,
 ) -> Learner:
     """Fits a linear head to the support set's features by ridge regression, in closed form.
 
@@ -31,6 +32,7 @@ def r2d2(
       learn_penalty: Meta-learn its logarithm, starting from `penalty`.
       scale: The first value of the learned factor that turns the ridge's outputs into logits. In
         regression they are used as they are.
+      absent_classes: A query may be of a class that the support set lacks, as in a table.
     """
 
     def add_factors(meta: Meta, first_pass: Pass, task: Episode) -> Meta:
@@ -44,12 +46,15 @@ def r2d2(
         features, y = flat(problem.task.support_x), jnp.asarray(problem.task.support_y)
         x = jnp.pad(features, ((0, 0), (0, 1)), constant_values=1)
         total = len(x) * (jnp.exp(meta.params["log_penalty"]) if learn_penalty else penalty)
+        if problem.share is not None:
+            x, y = (values - problem.share * values.mean(0) for values in (x, y))
         if problem.ways is None:
             weights = ridge(x, y.reshape(len(y), -1), total).reshape(-1, *y.shape[1:])
             return Fit(Head(weights[:-1], weights[-1]))
         weights = ridge(x, jax.nn.one_hot(y, problem.ways), total)
         weights *= jnp.exp(meta.params["log_scale"])
-        return Fit(Head(weights[:-1], weights[-1]).only_for(y))
+        head = Head(weights[:-1], weights[-1])
+        return Fit(head if absent_classes else head.only_for(y))
 
     return Method(
         name="r2d2",
@@ -59,6 +64,11 @@ def r2d2(
         extend=add_factors,
         embeds=True,
         own_head=True,
-        settings={"penalty": penalty, "learn_penalty": learn_penalty, "scale": scale},
+        settings={
+            "penalty": penalty,
+            "learn_penalty": learn_penalty,
+            "scale": scale,
+            "absent_classes": absent_classes,
+        },
         learned=["scale", "penalty"] if learn_penalty else ["scale"],
     ).learner()

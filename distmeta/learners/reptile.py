@@ -55,6 +55,7 @@ def reptile(
         name="reptile",
         network=as_network(model),
         fit=fit,
+        adapts_some=False,
         extend=add_moments,
         settings={"inner": inner, "keep_moments": keep_moments},
     )

@@ -74,12 +74,13 @@ def check_labels(learner: str, task: Episode) -> None:
         )
 
 
-def check_outputs(shape: tuple[int, ...], y: np.ndarray, own_loss: bool) -> None:
+def check_outputs(shape: tuple[int, ...], task: Episode, own_loss: bool) -> None:
     """Refuses a fixed head whose outputs, of this shape, do not fit an episode's targets."""
+    y = task.support_y
     if is_class(y) and shape[:-1] == y.shape and (shape[-1] > 1 or not own_loss):
-        if shape[-1] != y.max() + 1:
+        if shape[-1] != (ways := y.max() + 1 if task.classes is None else len(task.classes)):
             raise InputError(
-                f"The model's head has {shape[-1]} outputs, but the episodes have {y.max() + 1} "
+                f"The model's head has {shape[-1]} outputs, but the episodes have {ways} "
                 "classes. This learner's head is fixed, so it must have WAYS outputs in training "
                 "and in evaluation. protonet, r2d2, proto_maml and finetune take any WAYS."
             )
@@ -90,13 +91,18 @@ def check_outputs(shape: tuple[int, ...], y: np.ndarray, own_loss: bool) -> None
         )
 
 
-def check_support(shape: tuple[int, ...], y: np.ndarray, own_loss: bool) -> None:
+def check_support(shape: tuple[int, ...], y: np.ndarray, own_loss: bool, ways: int | None) -> None:
     """Refuses targets, given for adaptation, that a model with outputs of this shape cannot fit."""
     are_logits = is_class(y) and y.shape == shape[:-1] and shape[-1] > 1
     if not (are_logits or own_loss or (not is_class(y) and y.size == np.prod(shape))):
         raise InputError(
             f"Targets of type {y.dtype} and shape {list(y.shape)} do not fit outputs of shape "
             f"{list(shape)}. Give one target for each example, with classes as whole numbers."
+        )
+    if are_logits and ways and ways > shape[-1]:
+        raise InputError(
+            f"The support has {ways} classes, but this learner's head is fixed at {shape[-1]}. "
+            f"Train with WAYS={ways}, or use protonet, r2d2, proto_maml or finetune."
         )
     if are_logits and not 0 <= y.min() <= y.max() < shape[-1]:
         raise InputError(

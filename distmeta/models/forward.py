@@ -12,8 +12,7 @@ from flax import linen as nn
 from distmeta.errors import InputError
 from distmeta.learner import PyTree
 from distmeta.models.conv_block import ConvBlock, Statistics
-
-Path = tuple[str, ...]
+from distmeta.names import Path
 
 
 @dataclasses.dataclass

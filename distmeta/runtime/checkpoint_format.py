@@ -12,7 +12,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from distmeta.errors import DistmetaError, InputError
-from distmeta.learner import PyTree
+from distmeta.runtime.arrays import sha256
 from distmeta.runtime.storage import files_below, to_json, write_whole
 
 FORMAT = 1
@@ -25,22 +25,6 @@ class Damaged(Exception):
 class Saved(NamedTuple):
     arrays: dict[str, np.ndarray]  # By path, such as "meta.params.head.kernel".
     train_seconds: float
-
-
-def named_arrays(tree: PyTree, prefix: str = "") -> dict[str, Any]:
-    leaves = jax.tree.leaves_with_path(tree)
-    named = {prefix + jax.tree_util.keystr(p, simple=True, separator="."): x for p, x in leaves}
-    if len(named) < len(leaves):
-        raise InputError("Two arrays of the state have the same dotted path. Rename one.")
-    return named
-
-
-def sha256(arrays: dict[str, np.ndarray]) -> str:
-    digest = hashlib.sha256()
-    for name, array in sorted(arrays.items()):
-        digest.update(json.dumps([name, array.dtype.name, array.shape]).encode())
-        digest.update(array.tobytes())
-    return digest.hexdigest()
 
 
 def write_async(path: epath.Path, saved: Saved) -> Callable[[], None]:
@@ -82,25 +66,6 @@ def read_score(path: epath.Path) -> float | None:
         return None
     except ValueError as error:
         raise Damaged("its score.json is not JSON") from error
-
-
-def unflatten(saved: Saved, like: PyTree, prefix: str = "") -> PyTree:
-    """The arrays whose names start with `prefix`, in the structure of `like`."""
-    targets = named_arrays(like, prefix)
-    found = {name: x for name, x in saved.arrays.items() if name.startswith(prefix)}
-    found |= {name: np.zeros(x.shape, x.dtype) for name, x in targets.items() if not x.size}
-
-    def describe(x: Any) -> str:
-        return "nothing" if x is None else f"{x.dtype.name}{list(x.shape)}"
-
-    pairs = {n: (describe(found.get(n)), describe(targets.get(n))) for n in {**found, **targets}}
-    if wrong := [f"\n  {n}: saved {a}, now {b}" for n, (a, b) in sorted(pairs.items()) if a != b]:
-        raise InputError(
-            "The checkpoint does not fit this model or optimizer. Settings that shape the weights, "
-            f"such as WAYS and FILTERS, must be as in training. "
-            f"Arrays that differ ({len(wrong)}):{''.join(wrong[:5])}"
-        )
-    return jax.tree.unflatten(jax.tree.structure(like), [found[name] for name in targets])
 
 
 def _read(path: epath.Path) -> Saved:

@@ -23,12 +23,12 @@ Scores = dict[str, np.ndarray]  # By metric: `[episodes]`, or `[episodes, inner 
 class Evaluator:
     """Works in batches the size of a training step, so that it can stop between any two."""
 
-    def __init__(self, plan: Plan):
+    def __init__(self, plan: Plan, evaluate: Callable | None = None):
         self._data = plan.experiment.data
         self._slots = slots = next(iter(plan.slots.values()))
 
         def score_row(meta: Meta, chunks: PyTree) -> PyTree:
-            one = functools.partial(plan.experiment.learner.evaluate, meta)
+            one = functools.partial(evaluate or plan.experiment.learner.evaluate, meta)
             scores = jax.lax.map(lambda chunk: over_chunk(slots, one, *chunk), chunks)
             return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), scores)
 

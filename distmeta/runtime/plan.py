@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from distmeta.data.addresses import grid
+from distmeta.errors import InputError
 from distmeta.experiment import Experiment
 from distmeta.learner import Meta, PyTree
 from distmeta.runtime.mesh import (
@@ -38,6 +39,7 @@ class Plan:
     examples: dict[str, PyTree]  # One task of each objective, in NumPy.
     slots: dict[str, Slots]
     block_steps: int
+    trained: dict[str, PyTree]  # By objective, a tree of booleans like the meta-parameters.
 
     @property
     def seed(self) -> np.uint32:
@@ -77,9 +79,13 @@ class Plan:
     def shardings(self) -> State:
         return jax.tree.map(lambda x: x.sharding, self.abstract_state)
 
-    def initial_state(self) -> State:
+    def initial_meta(self) -> Meta:
+        initialise = functools.partial(_initial_meta, self.experiment, self.examples)
+        return jax.jit(initialise, out_shardings=self.shardings.meta)(self.seed)
+
+    def initial_state(self, meta: Meta | None = None) -> State:
         initialise = jax.jit(self._initial_state, out_shardings=self.shardings)
-        return initialise(self.seed, self._draw(np.zeros(1, int)))
+        return initialise(self.seed, self._draw(np.zeros(1, int)), meta)
 
     def portable(self, state: State) -> State:
         """A NumPy copy of the state without padding, the same on any topology."""
@@ -94,12 +100,14 @@ class Plan:
         return to_devices(padded, self.abstract_state)
 
     def __str__(self) -> str:
-        weights = sum(x.size for x in jax.tree.leaves(self.abstract_state.meta.params))
+        sizes = np.array([x.size for x in jax.tree.leaves(self.abstract_state.meta.params)])
+        still = ~np.any([jax.tree.leaves(marks) for marks in self.trained.values()], axis=0)
+        frozen = f" ({sizes[still].sum():,} frozen)" if still.any() else ""
         devices = (
             f"{jax.process_count()} x {jax.local_device_count()} {jax.devices()[0].device_kind}"
         )
         batches = "".join(f"\n{name}: {slots}" for name, slots in self.slots.items())
-        return f"{weights:,} meta-parameters on hosts x devices = {devices}{batches}"
+        return f"{sizes.sum():,} meta-parameters{frozen} on hosts x devices = {devices}{batches}"
 
     def _unpadded(self, state: State) -> State:
         return self._map_carries(lambda slots, x: x[: slots.tasks], state)
@@ -118,13 +126,15 @@ class Plan:
             for name, slots in self.slots.items()
         }
 
-    def _initial_state(self, seed: jax.Array, block: dict[str, PyTree]) -> State:
+    def _initial_state(
+        self, seed: jax.Array, block: dict[str, PyTree], meta: Meta | None = None
+    ) -> State:
         learner = self.experiment.learner
-        meta = _initial_meta(self.experiment, self.examples, seed)
+        meta = meta or _initial_meta(self.experiment, self.examples, seed)
         optimizers, carries = {}, {}
         for name, objective in learner.objectives.items():
             optimizer = self.experiment.per_objective("optimizer")[name]
-            optimizers[name] = optimizer.init(trained_part(objective, meta.params, meta.params))
+            optimizers[name] = optimizer.init(trained_part(self.trained[name], meta.params))
             key = functools.partial(addressed_key, seed, f"{name} carry")
             keys = jax.vmap(key)(self.slots[name].indices())
             tasks = jax.tree.map(lambda x: x[0], block[name])
@@ -152,7 +162,14 @@ def make_plan(experiment: Experiment, devices: Sequence[jax.Device] | None = Non
         per_device = slots[name].chunks * slots[name].width
         step_bytes += per_device * sum(x.nbytes for x in jax.tree.leaves(example))
     block_steps = min(max(1, _BLOCK_BYTES // step_bytes), _MAX_BLOCK_STEPS)
-    return Plan(experiment, mesh, examples, slots, block_steps)
+    frozen = experiment.learner.frozen(meta.params, next(iter(examples.values())))
+    trained = {
+        name: jax.tree.map(lambda a, b: a and not b, objective.trains(meta.params), frozen)
+        for name, objective in experiment.learner.objectives.items()
+    }
+    if not any(jax.tree.leaves(trained)):
+        raise InputError("Every meta-parameter is frozen, so there is nothing to train.")
+    return Plan(experiment, mesh, examples, slots, block_steps, trained)
 
 
 def one_task(experiment: Experiment, split: str, training: bool = False) -> PyTree:

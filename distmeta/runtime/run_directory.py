@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 from etils import epath
 
+from distmeta.data.record import data_record
 from distmeta.errors import InputError
 from distmeta.experiment import MAY_CHANGE, plain_repr
 from distmeta.runtime import hosts
@@ -47,7 +48,7 @@ def check_fits(path: epath.Path, plan: Plan, recipe: Recipe) -> None:
     if not is_remote(path) and not next(p for p in (path, *path.parents) if p.exists()).is_dir():
         raise InputError(f"{path} cannot be a run directory, as a file is in the way.")
     if not read_lines(path / "attempts.jsonl"):
-        ours = ("checkpoints", "config.gin", "metrics.jsonl", "result.json")
+        ours = ("checkpoints", "config.gin", "data.json", "metrics.jsonl", "result.json")
         if foreign := [name for name in ours if (path / name).exists()]:
             raise InputError(
                 f"{path} holds {foreign[0]} but no attempts.jsonl, so it is not a run directory. "
@@ -110,8 +111,11 @@ def record_attempt(path: epath.Path, plan: Plan, recipe: Recipe, step: int) -> N
         },
         "settings": experiment.settings(),
         "bindings": recipe.bindings,
+        "macros": recipe.macros,
     }
+    record = data_record(experiment.data, next(iter(plan.examples.values())))
     write_whole(path / "attempts.jsonl", "".join(map(to_json, [*attempts(path), attempt])))
+    write_whole(path / "data.json", to_json(record))
     if recipe.text:
         write_whole(path / "config.gin", recipe.text)
     if step < experiment.steps:

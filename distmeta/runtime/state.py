@@ -6,7 +6,7 @@ import jax
 from jax.typing import ArrayLike
 
 from distmeta.data.addresses import tag
-from distmeta.learner import Meta, Objective, PyTree
+from distmeta.learner import Meta, PyTree
 
 
 class State(NamedTuple):
@@ -26,6 +26,6 @@ def addressed_key(seed: ArrayLike, purpose: str, *numbers: ArrayLike) -> jax.Arr
     return key
 
 
-def trained_part(objective: Objective, params: PyTree, tree: PyTree) -> PyTree:
-    """`tree`, shaped like `params`, with None for the arrays that the objective leaves alone."""
-    return jax.tree.map(lambda keep, x: x if keep else None, objective.trains(params), tree)
+def trained_part(trained: PyTree, tree: PyTree) -> PyTree:
+    """`tree` with None for the arrays that are not marked as trained."""
+    return jax.tree.map(lambda keep, x: x if keep else None, trained, tree)

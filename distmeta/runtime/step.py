@@ -107,7 +107,7 @@ def _outer_step(
     optimizer = plan.experiment.per_objective("optimizer")[name]
     average = over_slots(
         slots,
-        functools.partial(_average, objective, slots),
+        functools.partial(_average, objective, plan.trained[name], slots),
         out_specs=(PartitionSpec(), PartitionSpec(TASKS)),
     )
     key = addressed_key(seed, name, state.step)
@@ -116,7 +116,7 @@ def _outer_step(
     )
 
     params = state.meta.params
-    trained = trained_part(objective, params, params)
+    trained = trained_part(plan.trained[name], params)
     gradient = jax.tree.map(lambda g, p: g.astype(p.dtype), gradient, trained)
     with gradient_only("outer"):
         updates, optimizer_state = optimizer.update(gradient, state.optimizers[name], trained)
@@ -147,7 +147,9 @@ def _outer_step(
     return state, Tally(jnp.int32(1), finite.astype(jnp.int32), sums)
 
 
-def _average(objective: Objective, slots: Slots, shared: PyTree, chunks: PyTree) -> tuple:
+def _average(
+    objective: Objective, trained: PyTree, slots: Slots, shared: PyTree, chunks: PyTree
+) -> tuple:
     """The mean (gradient, metrics, statistics) over all devices, and this row's new carries."""
     meta, key = shared
 
@@ -177,7 +179,7 @@ def _average(objective: Objective, slots: Slots, shared: PyTree, chunks: PyTree)
             lambda g: _constrain(slots, _widened(g), weight_sharding(slots.mesh, g.shape).spec),
             gradient,
         )
-        gradient = trained_part(objective, meta.params, gradient)
+        gradient = trained_part(trained, gradient)
         return (
             gradient,
             *jax.tree.map(total, (outcome.metrics, outcome.statistics)),

@@ -6,7 +6,8 @@ from etils import epath
 from distmeta import InputError
 from distmeta.errors import DistmetaError
 from distmeta.runtime import checkpoint_format
-from distmeta.runtime.checkpoint_format import Damaged, Saved, named_arrays, unflatten
+from distmeta.runtime.arrays import named_arrays, unflatten
+from distmeta.runtime.checkpoint_format import Damaged, Saved
 from distmeta.runtime.checkpoints import Checkpoints
 from tests import samples
 
@@ -40,9 +41,9 @@ def test_all_kinds_of_array_come_back_exactly(tmp_path):
     path = epath.Path(tmp_path / "1")
     checkpoint_format.write_async(path, Saved(named_arrays(tree), 1.5))()
     saved = checkpoint_format.read(path)
-    assert repr(unflatten(saved, tree)) == repr(dict(sorted(tree.items())))
+    assert repr(unflatten(saved.arrays, tree)) == repr(dict(sorted(tree.items())))
     with pytest.raises(InputError, match=r"half: saved bfloat16\[3\], now float64\[3\]"):
-        unflatten(saved, tree | {"half": np.ones(3)})
+        unflatten(saved.arrays, tree | {"half": np.ones(3)})
 
 
 def test_harm_to_any_file_is_detected_or_changes_nothing(tmp_path):

@@ -1,0 +1,129 @@
+"""Reads examples from an `.npz` file, and scales signals as in training."""
+
+import dataclasses
+import os
+import zipfile
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from distmeta.data.files import existing, some
+from distmeta.data.source import Rows
+from distmeta.errors import InputError
+
+# The names that each array may have, in any case.
+_NAMES = {
+    "inputs": ("x", "signals", "windows", "data"),
+    "targets": ("y", "labels", "label"),
+    "tasks": ("task", "tasks", "subject", "subjects"),
+}
+
+
+class Arrays(NamedTuple):
+    inputs: np.ndarray
+    targets: np.ndarray | None = None
+    tasks: np.ndarray | None = None
+
+
+def read_arrays(data: Any, targets: Any = None, labelled: bool = True) -> Arrays:
+    """From the path of an `.npz` file, or from the inputs and targets themselves."""
+    if isinstance(data, str | os.PathLike):
+        arrays = _load(os.fspath(existing(data)), labelled)
+    elif targets is None and labelled:
+        raise InputError("Give the examples' targets too, or the path of an .npz file.")
+    else:
+        arrays = Arrays(np.asarray(data), None if targets is None else np.asarray(targets))
+    inputs = arrays.inputs
+    if inputs.dtype.kind not in "biuf" or inputs.ndim < 1 or not inputs.size:
+        raise InputError(f"The inputs must be numbers, but are {inputs.dtype}{list(inputs.shape)}.")
+    for name, array in zip(("target", "task"), arrays[1:], strict=True):
+        if array is not None and array.shape[:1] != inputs.shape[:1]:
+            raise InputError(
+                f"There must be one {name} for each input, but the inputs have shape "
+                f"{inputs.shape} and the {name}s {array.shape}."
+            )
+    if len(bad := np.flatnonzero(~np.isfinite(inputs).reshape(len(inputs), -1).all(1))):
+        raise InputError(
+            f"Input {some(bad.tolist())} holds NaN or infinity. Fill it in or drop it."
+        )
+    return arrays
+
+
+def as_names(labels: np.ndarray) -> np.ndarray:
+    """One class name for each example."""
+    if labels.size != len(labels):
+        raise InputError(f"There must be one label for each input, but they are {labels.shape}.")
+    if labels.dtype.kind == "f":
+        if (labels != np.round(labels)).any():
+            raise InputError("The labels must be classes, but some are fractions or NaN.")
+        labels = labels.astype(int)
+    return labels.ravel().astype(str)
+
+
+@dataclasses.dataclass(frozen=True)
+class ArrayFormat:
+    """Takes the path of an `.npz` file with `x` and `y`, or arrays. Signals have a `mean`."""
+
+    mean: Sequence[float] = ()  # Of each channel.
+    scale: Sequence[float] = ()
+    channels_first: bool = False
+
+    def windows(self, x: np.ndarray) -> np.ndarray:
+        """`[windows, time, channels]`."""
+        if x.ndim not in (2, 3):
+            raise InputError(f"Signals must be [windows, time, channels], but are {list(x.shape)}.")
+        return x[..., None] if x.ndim == 2 else x.mT if self.channels_first else x
+
+    def inputs(self, x: np.ndarray) -> np.ndarray:
+        if not self.mean:
+            return x.astype(np.float32) if x.dtype.kind == "f" else x
+        x = self.windows(x)
+        if x.shape[2] != len(self.mean):
+            order = "channels, time" if self.channels_first else "time, channels"
+            raise InputError(
+                f"The model takes [windows, {order}] with {len(self.mean)} channels, but these "
+                f"signals have {x.shape[2]}."
+            )
+        scaled = np.empty(x.shape, np.float32)
+        np.subtract(x, self.mean, out=scaled, casting="same_kind")
+        return np.divide(scaled, np.array(self.scale, np.float32), out=scaled)
+
+    def support(self, data: Any, targets: Any = None) -> Rows:
+        inputs, targets, tasks = read_arrays(data, targets)
+        return Rows(self.inputs(inputs), None, targets, _series(tasks))
+
+    def queries(self, data: Any) -> Iterator[Rows]:
+        import polars as pl  # Training on arrays need not import it.
+
+        inputs, _, tasks = read_arrays(data, labelled=False)
+        columns = pl.DataFrame({"index": np.arange(len(inputs))})
+        if tasks is not None:
+            columns = columns.with_columns(task=_series(tasks))
+        yield Rows(self.inputs(inputs), columns, tasks=_series(tasks))
+
+
+def _series(tasks: np.ndarray | None) -> Any:
+    import polars as pl
+
+    return None if tasks is None else pl.Series(as_names(tasks))
+
+
+def _load(path: str, labelled: bool) -> Arrays:
+    if not zipfile.is_zipfile(path):
+        raise InputError(f"{path} is not an .npz file. Write one with numpy.savez(path, x=, y=).")
+    with np.load(path, allow_pickle=False) as file:
+        keys = {key.lower(): key for key in file.files}
+        found = [next((keys[n] for n in names if n in keys), None) for names in _NAMES.values()]
+        if found[0] is None or (found[1] is None and labelled):
+            raise InputError(
+                f"{path} must hold the inputs as x{' and their labels as y' * labelled}, but holds "
+                f"{some(file.files, 10)}."
+            )
+        try:
+            return Arrays._make(None if key is None else file[key] for key in found)
+        except (ValueError, zipfile.BadZipFile) as error:
+            raise InputError(
+                f"Cannot read {path}: {error}. Save names with .astype(str), and windows of one "
+                "length."
+            ) from None

@@ -1,0 +1,151 @@
+"""Reads a table's cells as numbers, times or text, and refuses to guess where that is unsafe."""
+
+from typing import Literal, NoReturn
+
+import numpy as np
+import polars as pl
+
+from distmeta.data.spreadsheet import Sheet
+from distmeta.errors import InputError
+
+Decimal = Literal[".", ","]
+Kind = Literal["number", "time", "text"]
+
+# In a column of text these are ordinary words: NA may be North America.
+_MISSING = r"(?i)^(n/?a|nan|nat|null|none|\?|\.|-+|#[a-z/0]+[!?]?)$"
+_ISO_DATE = r"^\d{4}-\d\d-\d\d"
+_OTHER_DATE = r"^(\d{1,2}[./-]\d{1,2}[./-]\d{2,4}|\d{4}[./]\d{1,2}[./]\d{1,2})( |$)"
+_DECORATION = r"[\s'$€£¥]"  # Currencies, and what some countries put between thousands.
+_SAMPLE = 5000
+_FEW = 50  # So many distinct texts are categories, even if they begin with digits.
+
+
+def kind_of(sheet: Sheet, name: str) -> Kind:
+    """What most of a column's cells are. Reading it then names any cell that is not."""
+    column = sheet.cells[name]
+    if column.dtype.is_numeric():
+        return "number"
+    if column.dtype in (pl.Date, pl.Datetime):
+        return "time"
+    sample = _present(_sample(text(sheet, name))).drop_nulls()
+    plain = _undecorated(sample)
+    if not len(sample) or _most(plain.str.contains(f"{_number('.')}|{_number(',')}")):
+        return "number"
+    if _most(sample.str.contains(_ISO_DATE)):
+        return "time"
+    is_date = _most(sample.str.contains(_OTHER_DATE))
+    if is_date or (_most(plain.str.contains(r"^[+-]?\d")) and sample.n_unique() > _FEW):
+        raise InputError(
+            f"The column {name!r} of {sheet.name} holds cells like {sample[0]!r}. Write dates as "
+            "YYYY-MM-DD and numbers without units, or name it in DROP_COLUMNS or TEXT_COLUMNS."
+        )
+    return "text"
+
+
+def text(sheet: Sheet, name: str) -> pl.Series:
+    column = sheet.cells[name]
+    if column.dtype.is_nested() or column.dtype in (pl.Binary, pl.Object):
+        raise InputError(f"The column {name!r} holds {column.dtype}. Name it in DROP_COLUMNS.")
+    if column.dtype.is_float():  # Whole numbers become floats in a column that has a gap.
+        return column.fill_nan(None).cast(pl.String).str.strip_suffix(".0")
+    return column.cast(pl.String).str.normalize("NFC")
+
+
+def values(sheet: Sheet, name: str, kind: Kind, decimal: Decimal | None) -> np.ndarray:
+    """Float64, with NaN for a missing cell, and times in days since 1970.
+
+    Args:
+      decimal: The file's decimal mark, for a column whose own cells do not show it.
+    """
+    column = sheet.cells[name]
+    if kind == "time":
+        numbers = _days(sheet, name)
+    elif column.dtype.is_numeric():
+        numbers = column.cast(pl.Float64)
+    else:
+        numbers = _numbers(sheet, name, decimal)
+    if numbers.is_infinite().any():
+        _refuse(sheet, name, numbers.is_infinite(), "a finite number")
+    return numbers.to_numpy()
+
+
+def decimal_mark(sheet: Sheet, default: Decimal | None) -> Decimal | None:
+    """The one that the file's cells show, or else the default, or else the usual one, if any."""
+    columns = [_sample(column) for column in sheet.cells if column.dtype == pl.String]
+    shown = _shown(pl.concat(columns).head(10**6)) if columns else None
+    return shown or default or (None if sheet.separator in (";", "\t") else ".")
+
+
+def _numbers(sheet: Sheet, name: str, decimal: Decimal | None) -> pl.Series:
+    cells = sheet.cells[name].cast(pl.String)
+    quick = cells.cast(pl.Float64, strict=False)
+    if decimal == "." and quick.null_count() == cells.null_count():
+        return quick
+    plain = _undecorated(_present(cells))
+    mark = _shown(plain) or decimal
+    if mark is None and (doubtful := plain.str.contains(r"\d[.,]\d")).any():
+        row = doubtful.arg_max() or 0
+        raise InputError(
+            f"Row {sheet.lines[row]} of {sheet.name} has {cells[row]!r} for {name!r}, which may "
+            """have decimals or thousands. Name the decimal mark, as in -p 'DECIMAL=","'."""
+        )
+    mark = mark or "."
+    if (wrong := ~plain.str.contains(_number(mark))).any():
+        _refuse(sheet, name, wrong, "a number")
+    digits = plain.str.replace_all("[,%]" if mark == "." else "[.%]", "").str.replace(",", ".")
+    percent = plain.str.ends_with("%").cast(pl.Float64)
+    return digits.cast(pl.Float64) / (1 + 99 * percent)
+
+
+def _days(sheet: Sheet, name: str) -> pl.Series:
+    times = sheet.cells[name]
+    if times.dtype not in (pl.Date, pl.Datetime):
+        cells = _present(text(sheet, name))
+        # One form for all, since polars would take its format from the first cell.
+        full = (
+            cells.str.replace(r"^(.{10})$", "${1}T00:00")
+            .str.replace(r"^(.{10})[ T](\d\d:\d\d)($|[^:])", "${1}T${2}:00${3}")
+            .str.replace(r"^(.{10})[ T]([\d:.]+)Z?$", "${1}T${2}+00:00")
+        )
+        times = full.str.to_datetime("%+", time_unit="us", strict=False)
+        if (wrong := times.is_null() & cells.is_not_null()).any():
+            _refuse(sheet, name, wrong, "a time like 2030-12-31 or 2030-12-31 23:59")
+    return times.dt.epoch("ms") / 86_400_000
+
+
+def _refuse(sheet: Sheet, name: str, wrong: pl.Series, wanted: str) -> NoReturn:
+    row = wrong.arg_max() or 0
+    raise InputError(
+        f"Row {sheet.lines[row]} of {sheet.name} has {sheet.cells[name][row]!r:.80} for {name!r}, "
+        f"which is not {wanted}. Correct it or empty it. If the column holds categories, train "
+        "with it in TEXT_COLUMNS."
+    )
+
+
+def _number(mark: str) -> str:
+    thousands = "," if mark == "." else r"\."
+    whole = rf"([1-9]\d{{0,2}}({thousands}\d{{3}})+|\d+)"
+    return rf"^[+-]?({whole}([{mark}]\d*)?|[{mark}]\d+)([eE][+-]?\d+)?%?$"
+
+
+def _shown(cells: pl.Series) -> Decimal | None:
+    """The mark under which more of the cells are numbers. 1,234 is one under both."""
+    point, comma = (cells.str.contains(_number(mark)).sum() for mark in ".,")
+    return None if point == comma else "." if point > comma else ","
+
+
+def _present(cells: pl.Series) -> pl.Series:
+    return pl.select(pl.when(~cells.str.contains(_MISSING)).then(cells)).to_series()
+
+
+def _undecorated(cells: pl.Series) -> pl.Series:
+    return cells.str.replace_all(_DECORATION, "").str.replace("\u2212", "-", literal=True)
+
+
+def _sample(column: pl.Series) -> pl.Series:
+    column = column.drop_nulls()
+    return column.gather_every(1 + len(column) // _SAMPLE)
+
+
+def _most(flags: pl.Series) -> bool:
+    return 2 * flags.sum() > len(flags)

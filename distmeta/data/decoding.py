@@ -1,0 +1,90 @@
+"""From the bytes of an image file to the pixels that a model sees."""
+
+import io
+from typing import Literal, NamedTuple
+
+import numpy as np
+from PIL import Image, ImageOps
+
+MAX_PIXELS = 300_000_000  # The largest camera sensors have 200 million.
+
+# Pillow knows more, but would start Ghostscript for some.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")
+# Those of files that are meant as images, whether or not they can be read.
+SUFFIXES = frozenset({
+    ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm",
+    ".pgm", ".pbm", ".pnm", ".jp2", ".avif", ".heic", ".heif", "",
+})  # fmt: skip
+
+Image.MAX_IMAGE_PIXELS = MAX_PIXELS
+
+
+class Unreadable(Exception):
+    """Says why."""
+
+
+class Decoding(NamedTuple):
+    size: int
+    colour: bool = True
+    invert: bool = False
+    # Scale the shorter side to this and cut out the centre. None squeezes the whole image in.
+    crop_from: int | None = None
+    resampling: Literal["lanczos", "bicubic", "bilinear"] = "lanczos"
+    round_margins: bool = False  # Of an odd margin, as torchvision does. Others round it down.
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.size, self.size, 3 if self.colour else 1
+
+
+def decode(encoded: bytes, decoding: Decoding) -> np.ndarray:
+    """Uint8 `decoding.shape`, upright, and on white where the image is transparent."""
+    try:
+        image = Image.open(io.BytesIO(encoded), formats=_FORMATS)
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        # A large JPEG decodes many times faster at a fraction of its size.
+        image.draft(None, (2 * (decoding.crop_from or decoding.size),) * 2)
+        ImageOps.exif_transpose(image, in_place=True)
+        return prepared(image, decoding)
+    except Image.DecompressionBombError:
+        raise Unreadable(f"more than {MAX_PIXELS:,} pixels") from None
+    except Image.UnidentifiedImageError:
+        raise Unreadable("not an image of a known format" if encoded else "empty") from None
+    except Exception as error:  # Pillow raises many types for a broken file.
+        raise Unreadable(f"broken: {error}") from None
+
+
+def prepared(image: Image.Image, decoding: Decoding) -> np.ndarray:
+    """The same, for an image that is open and upright."""
+    if image.mode.startswith(("I", "F")):
+        image = _eight_bit(image)
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    image = _resized(image.convert("RGB" if decoding.colour else "L"), decoding)
+    return np.atleast_3d(np.asarray(ImageOps.invert(image) if decoding.invert else image))
+
+
+def _eight_bit(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion would turn every value above 255 white."""
+    values, white = np.asarray(image), 1 if image.mode == "F" else 2**16 - 1
+    if not 0 <= values.min() <= values.max() <= white:
+        raise ValueError(f"its values are not between 0 and {white:,}")
+    return Image.fromarray(np.round(values * np.float32(255 / white)).astype(np.uint8))
+
+
+def _resized(image: Image.Image, decoding: Decoding) -> Image.Image:
+    size, resampling = decoding.size, Image.Resampling[decoding.resampling.upper()]
+    if decoding.crop_from is None:
+        return image.resize((size, size), resampling)
+    if max(image.size) > 16 * min(image.size):  # Scaling all of such a strip could fill the memory.
+        image = _centre(image, *np.minimum(image.size, 2 * min(image.size)), rounded=False)
+    scaled = np.array(image.size) * decoding.crop_from // min(image.size)
+    return _centre(image.resize(tuple(scaled), resampling), size, size, decoding.round_margins)
+
+
+def _centre(image: Image.Image, width: int, height: int, rounded: bool) -> Image.Image:
+    margins = (image.width - width) / 2, (image.height - height) / 2
+    left, top = (round(margin) if rounded else int(margin) for margin in margins)
+    return image.crop((left, top, left + width, top + height))

@@ -1,0 +1,104 @@
+"""Episodes from windows of a signal, such as EEG."""
+
+import collections
+import dataclasses
+import hashlib
+import logging
+
+import numpy as np
+
+from distmeta.checks import Seed, checked
+from distmeta.data.array_format import ArrayFormat, as_names, read_arrays
+from distmeta.data.classes import Examples, class_episodes, without_small_classes
+from distmeta.data.files import DataPath, report_left_out
+from distmeta.data.sampling import FIVE_WAY_ONE_SHOT, Sampling
+from distmeta.data.source import Source
+from distmeta.data.splits import ClassSplit, Shares, split_by_seed
+from distmeta.errors import InputError
+
+log = logging.getLogger(__name__)
+
+_JOIN = " / "  # Between a task's name and a class's.
+
+
+@checked
+def signals(
+    path: DataPath = None,
+    sampling: Sampling = FIVE_WAY_ONE_SHOT,
+    channels_first: bool | None = None,
+    shares: Shares = (0.6, 0.2, 0.2),
+    seed: Seed = 0,
+) -> Source:
+    """Classifies windows. Each channel is standardised by the training windows.
+
+    Args:
+      path: An `.npz` file with the windows as `x`, and their classes as `y`. If it also has `task`,
+        such as each window's subject, an episode stays within a task, and whole tasks are held
+        out. Otherwise whole classes are.
+      sampling: The size of episodes.
+      channels_first: Whether `x` is `[windows, channels, time]` and not `[windows, time,
+        channels]`. By default, the longer of the two axes is time.
+      shares: The proportions for training, validation and test.
+      seed: Fixes the split and the evaluation episodes.
+    """
+    if path is None:
+        raise InputError("Pass --data with an .npz file that holds windows as x and labels as y.")
+    x, y, tasks = read_arrays(path)
+    assert y is not None
+    labels = as_names(y)
+    if tasks is None:
+        held_out = split = split_by_seed(labels, shares, seed, at_least=2)
+    else:
+        held_out = split_by_seed(as_names(tasks), shares, seed, at_least=1)
+        labels = np.char.add(np.char.add(as_names(tasks), _JOIN), labels)
+        names = np.unique(labels).tolist()
+        parts = {part: set(members) for part, members in held_out.classes.items()}
+        split = ClassSplit(
+            held_out.name, {p: [n for n in names if _task_of(n) in parts[p]] for p in parts}
+        )
+    split, left_out = without_small_classes(labels, split, sampling)
+    report_left_out(left_out)
+    if tasks is not None:
+        split = _without_narrow_tasks(split, sampling)
+
+    layout = ArrayFormat(
+        channels_first=x.shape[1:2] < x.shape[2:] if channels_first is None else channels_first
+    )
+    training = layout.windows(x)[np.isin(labels, split.classes["train"])]
+    log.info("Windows: %s of %d samples in %d channels.", f"{len(x):,}", *training.shape[1:])
+    mean, scale = training.mean((0, 1), float), training.std((0, 1), float)
+    fitted = dataclasses.replace(layout, mean=mean.tolist(), scale=(scale + (scale == 0)).tolist())
+
+    def read_as(format: ArrayFormat) -> Source:
+        inputs = format.inputs(x)
+        examples = Examples(
+            labels, lambda: (inputs, hashlib.sha256(inputs.data).hexdigest()), format
+        )
+        group_of = _task_of if tasks is not None else None
+        source = class_episodes("signals", examples, split, sampling, group_of=group_of, seed=seed)
+        return dataclasses.replace(
+            source, read_as=read_as, members=held_out.classes, against_untrained=True
+        )
+
+    return read_as(fitted)
+
+
+def _task_of(label: str) -> str:
+    return label.partition(_JOIN)[0]
+
+
+def _without_narrow_tasks(split: ClassSplit, sampling: Sampling) -> ClassSplit:
+    kept = {}
+    for part, labels in split.classes.items():
+        ways = max(sampling.ways, sampling.size(training=part == "train").ways)
+        counts = collections.Counter(map(_task_of, labels))
+        kept[part] = [label for label in labels if counts[_task_of(label)] >= ways]
+        if not kept[part]:
+            raise InputError(
+                f"WAYS is {ways}, but no task of the {part} split has more than "
+                f"{max(counts.values())} classes with enough windows. Lower WAYS or SHOTS."
+            )
+        report_left_out(
+            [f"the task {t}: under {ways} classes" for t, n in counts.items() if n < ways]
+        )
+    return ClassSplit(split.name, kept)

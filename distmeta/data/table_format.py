@@ -1,0 +1,163 @@
+"""How a table's columns become a model's inputs and targets. It is fitted on training tasks."""
+
+import dataclasses
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+
+from distmeta.data import cells
+from distmeta.data.cells import Decimal, Kind
+from distmeta.data.files import some
+from distmeta.data.source import Rows
+from distmeta.data.spreadsheet import Sheet, read_sheet
+from distmeta.errors import InputError
+
+log = logging.getLogger(__name__)
+
+MAX_CATEGORIES = 100
+
+_FAR = 5  # Standard deviations, beyond which an input grows only logarithmically.
+
+
+class Column(NamedTuple):
+    name: str
+    kind: Kind
+    mean: float = 0.0
+    scale: float = 1.0
+    has_gaps: bool = False  # A further input then says whether the cell was missing.
+    categories: Sequence[str] = ()
+
+    @property
+    def width(self) -> int:
+        return len(self.categories) if self.kind == "text" else 1 + self.has_gaps
+
+
+def fit_column(sheet: Sheet, name: str, kind: Kind, decimal: Decimal | None) -> Column:
+    if kind == "text":
+        counts = _lowered(sheet, name).drop_nulls().rename("cell").value_counts()
+        ranked = counts.sort("count", "cell", descending=[True, False])
+        # A category that occurs once can only be memorised.
+        common = ranked.filter(pl.col("count") > 1)["cell"].head(MAX_CATEGORIES)
+        return Column(name, kind, categories=common.to_list())
+    values = cells.values(sheet, name, kind, decimal)
+    present = values[~np.isnan(values)]
+    if not len(present) or present.min() == present.max():
+        # Nothing can be learned from it, so a new value must not move a prediction.
+        return Column(name, kind, scale=0.0, has_gaps=0 < len(present) < len(values))
+    return Column(
+        name, kind, present.mean().item(), present.std().item(), len(present) < len(values)
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class TableFormat:
+    """Takes the path of a CSV, TSV or Parquet file, or a data frame."""
+
+    task: str
+    target: Column
+    features: Sequence[Column]
+    decimal: Decimal | None = None  # For a file whose cells do not show theirs.
+
+    def inputs(self, sheet: Sheet, decimal: Decimal | None) -> np.ndarray:
+        """Float32 `[rows, inputs]`: standardised numbers, and a 0 or 1 for each category."""
+        x = np.zeros((len(sheet.lines), sum(c.width for c in self.features)), np.float32)
+        first = 0
+        for column in self.features:
+            if column.kind == "text":
+                texts = _lowered(sheet, column.name)
+                codes = _codes(texts, column.categories)
+                x[np.flatnonzero(codes >= 0), first + codes[codes >= 0]] = 1
+                if (
+                    rare := texts.filter(pl.Series(codes < 0))
+                    .drop_nulls()
+                    .unique()
+                    .sort()
+                    .to_list()
+                ):
+                    log.warning(
+                        "These values of %r were rare or absent in training, and count as "
+                        "missing: %s.", column.name, some(rare, 10),
+                    )  # fmt: skip
+            else:
+                values = cells.values(sheet, column.name, column.kind, decimal)
+                if column.scale:
+                    x[:, first] = _tamed(np.nan_to_num(values - column.mean) / column.scale)
+                if column.has_gaps:
+                    x[:, first + 1] = np.isnan(values)
+            first += column.width
+        return x
+
+    def support(self, data: Any, targets: Any = None) -> Rows:
+        if targets is not None:
+            raise InputError(f"A table's targets go in its column {self.target.name!r}.")
+        sheet, decimal = self._read(data, self.target.name)
+        sheet = complete_rows(sheet, self.task, self.target, decimal)
+        if self.target.kind == "text":
+            targets = cells.text(sheet, self.target.name).to_numpy()
+        else:
+            targets = cells.values(sheet, self.target.name, "number", decimal)
+        return Rows(self.inputs(sheet, decimal), None, targets, cells.text(sheet, self.task))
+
+    def queries(self, data: Any) -> Iterator[Rows]:
+        sheet, decimal = self._read(data)
+        tasks, columns = cells.text(sheet, self.task), sheet.cells
+        if tasks.has_nulls():
+            line = sheet.lines[tasks.is_null().arg_max() or 0]
+            raise InputError(f"Row {line} of {sheet.name} has no {self.task!r}.")
+        if decimal == ",":  # The answer is an ordinary CSV, with decimal points.
+            numeric = [c.name for c in (*self.features, self.target) if c.kind == "number"]
+            columns = columns.with_columns(
+                pl.Series(name, cells.values(sheet, name, "number", decimal)).fill_nan(None)
+                for name in numeric
+                if name in columns
+            )
+        yield Rows(self.inputs(sheet, decimal), columns, tasks=tasks)
+
+    def _read(self, data: Any, *more: str) -> tuple[Sheet, Decimal | None]:
+        needed = [self.task, *more, *(column.name for column in self.features)]
+        sheet = read_sheet(data, set(needed).__contains__)
+        sheet.require(needed, "which the model was trained with")
+        if not len(sheet.lines):
+            raise InputError(f"{sheet.name} has a header, but no rows.")
+        default = self.decimal if sheet.separator != "," else None
+        return sheet, cells.decimal_mark(sheet, default)
+
+
+def complete_rows(sheet: Sheet, task: str, target: Column, decimal: Decimal | None) -> Sheet:
+    """The rows that have a task and a target. The others are named in the log."""
+    keep = cells.text(sheet, task).is_not_null().to_numpy()
+    _report(sheet, ~keep, task)
+    sheet = sheet.where(keep)
+    if target.kind == "text":
+        keep = cells.text(sheet, target.name).is_not_null().to_numpy()
+    else:
+        keep = ~np.isnan(cells.values(sheet, target.name, "number", decimal))
+    _report(sheet, ~keep, target.name)
+    if not keep.any():
+        raise InputError(f"No row of {sheet.name} has both {task!r} and {target.name!r}.")
+    return sheet.where(keep)
+
+
+def _report(sheet: Sheet, dropped: np.ndarray, name: str) -> None:
+    if lines := sheet.lines[dropped].tolist():
+        log.warning("Left out the rows of %s with no %r: %s.", sheet.name, name, some(lines, 20))
+
+
+def _lowered(sheet: Sheet, name: str) -> pl.Series:
+    """A spreadsheet turns true into TRUE."""
+    return cells.text(sheet, name).str.to_lowercase()
+
+
+def _codes(texts: pl.Series, categories: Sequence[str]) -> np.ndarray:
+    known = texts.cast(pl.Enum(categories), strict=False)
+    return known.to_physical().cast(pl.Int64).fill_null(-1).to_numpy()
+
+
+def _tamed(z: np.ndarray) -> np.ndarray:
+    """One wild cell must not make an inner loop diverge."""
+    far = np.abs(z) > _FAR
+    z[far] = np.sign(z[far]) * (_FAR + np.log1p(np.abs(z[far]) - _FAR))
+    return z

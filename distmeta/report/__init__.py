@@ -1,0 +1,1 @@
+"""One HTML page about runs. It reads their files, and needs no JAX."""

@@ -1,0 +1,102 @@
+"""Answers queries in blocks whose shape no query decides, so that none affects another."""
+
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+import polars as pl
+
+from distmeta.data.files import some
+from distmeta.data.tasks import numbered
+from distmeta.errors import InputError
+from distmeta.learner import Learner, Meta
+
+Answer = Callable[[np.ndarray, pl.Series | None], np.ndarray]  # `(inputs, tasks) -> outputs`
+
+_BLOCK_VALUES = 2**19
+_BLOCK_ROWS = 256
+
+
+def one_task(
+    learner: Learner, meta: Meta, x: np.ndarray, y: np.ndarray, ways: int | None
+) -> Answer:
+    """Adapts at once."""
+    assert learner.adapt
+    with jax.default_matmul_precision("highest"):
+        adapted = learner.adapt(meta, x, y, ways)
+    # A block carries the support set along, which must not be most of the work.
+    size = max(len(x), min(_BLOCK_VALUES // x[0].size, _BLOCK_ROWS))
+
+    def answer(queries: np.ndarray, tasks: pl.Series | None) -> np.ndarray:
+        assert learner.predict
+        with jax.default_matmul_precision("highest"):
+            blocks = [
+                learner.predict(adapted, queries[rows]) for rows in _blocks(len(queries), size)
+            ]
+        return np.concatenate(jax.device_get(blocks))[: len(queries)]
+
+    return answer
+
+
+def by_task(
+    learner: Learner, meta: Meta, x: np.ndarray, y: np.ndarray, ways: int | None, tasks: pl.Series
+) -> Answer:
+    """Each query is answered from its own task's support. Tasks of one size run side by side."""
+    names, task_of = numbered(tasks)
+    support_rows, support_starts, sizes = _grouped(task_of, len(names))
+
+    @jax.jit
+    @functools.partial(jax.vmap, in_axes=(None, 0, 0, 0))
+    def run(meta: Meta, x: jax.Array, y: jax.Array, queries: jax.Array) -> jax.Array:
+        assert learner.adapt
+        assert learner.predict
+        return learner.predict(learner.adapt(meta, x, y, ways), queries)
+
+    def answer(queries: np.ndarray, tasks: pl.Series | None) -> np.ndarray:
+        if tasks is None:
+            raise InputError("The support names each example's task, so the queries must too.")
+        asked, asked_of = numbered(tasks)
+        if unknown := np.setdiff1d(asked, names).tolist():
+            raise InputError(f"These tasks have queries but no support rows: {some(unknown, 10)}.")
+        rows, starts, counts = _grouped(np.searchsorted(names, asked)[asked_of], len(names))
+
+        def of_size(size: int) -> tuple[np.ndarray, np.ndarray]:
+            """The query rows of the tasks that have so much support, and their outputs."""
+            length, chosen = max(size, 32), np.flatnonzero((sizes == size) & (counts > 0))
+            # A piece is `length` queries of one task, and the last piece repeats its last query.
+            pieces = -(-counts[chosen] // length)
+            task = chosen.repeat(pieces)[:, None]
+            number = np.arange(len(task)) - (np.cumsum(pieces) - pieces).repeat(pieces)
+            places = np.minimum(number[:, None] * length + np.arange(length), counts[task] - 1)
+            query = rows[starts[task] + places]
+            support = support_rows[support_starts[task] + np.arange(size)]
+            width = max(1, min(_BLOCK_VALUES // (length * x[0].size), 4096 // length))
+            with jax.default_matmul_precision("highest"):
+                blocks = [
+                    np.asarray(run(meta, x[support[b]], y[support[b]], queries[query[b]]))
+                    for b in _blocks(len(task), width)
+                ]
+            outputs = np.concatenate(blocks)[: len(task)]
+            return query.ravel(), outputs.reshape(query.size, *outputs.shape[2:])
+
+        with ThreadPoolExecutor(4) as threads:  # Each size is compiled by itself.
+            parts = list(threads.map(of_size, np.unique(sizes[counts > 0]).tolist()))
+        outputs = np.empty((len(queries), *parts[0][1].shape[1:]), np.float32)
+        for where, values in parts:
+            outputs[where] = values
+        return outputs
+
+    return answer
+
+
+def _blocks(count: int, size: int) -> np.ndarray:
+    """The numbers below `count`, in rows of `size`. The last is repeated to fill its row."""
+    return np.minimum(np.arange(-(-count // size) * size), count - 1).reshape(-1, size)
+
+
+def _grouped(task_of: np.ndarray, tasks: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The rows in the order of their tasks, and each task's first place and count among them."""
+    counts = np.bincount(task_of, minlength=tasks)
+    return np.argsort(task_of, kind="stable"), np.cumsum(counts) - counts, counts
