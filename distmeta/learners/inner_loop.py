@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import optax
 from flax import traverse_util
 
-from distmeta.checks import Count, Natural, Rate, check, check_fields
+from distmeta.checks import Count, Natural, Positive, Rate, check, check_fields
 from distmeta.errors import InputError
 from distmeta.gradients.unrolled import Mode, unroll
 from distmeta.learner import PyTree
 from distmeta.learners.few_shot import Fit, Observe, Problem
 from distmeta.learners.roles import either, sparing
-from distmeta.optimizers.inner import differentiable
+from distmeta.optimizers.inner import clip, differentiable
 from distmeta.optimizers.outer import Alias
 
 # A user's own adaptation: `(weights, apply, loss, x, y) -> weights`, where `apply(weights, x)`
@@ -34,6 +34,7 @@ class InnerLoop:
       optimizer: An optax alias that is called with `rate`, or a finished transformation. By
         default, plain gradient descent.
       batch_size: Support examples in a step, drawn in shuffled epochs. By default, all.
+      clip_norm: The largest norm of a gradient, so that no task can make the loop diverge.
       store_every: Keep the weights of one step in so many for the backward pass, and recompute the
         rest. The default is 1 up to 100 steps, and the square root of the steps beyond.
       mode: "reverse" gives the gradient of "mixed" with no forward-mode derivative, but keeps every
@@ -47,6 +48,7 @@ class InnerLoop:
     batch_size: Count | None = None
     store_every: Count | None = None
     mode: Mode = "mixed"
+    clip_norm: Positive | None = None
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -63,7 +65,8 @@ class InnerLoop:
         return 1.0 if self._is_finished else 0.01 if self.rate is None else self.rate
 
     def at(self, rate: float) -> optax.GradientTransformation:
-        return self.optimizer if self._is_finished else (self.optimizer or optax.sgd)(rate)
+        optimizer = self.optimizer if self._is_finished else (self.optimizer or optax.sgd)(rate)
+        return optax.chain(clip(self.clip_norm), optimizer) if self.clip_norm else optimizer
 
     @property
     def _is_finished(self) -> bool:

@@ -21,7 +21,7 @@ def r2d2(
     penalty: Positive = 1.0,
     learn_penalty: bool = True,
     scale: Positive = 10.0,
-    absent_classes: bool = False,
+    shared_targets: bool = False,
 ) -> Learner:
     """Fits a linear head to the support set's features by ridge regression, in closed form.
 
@@ -32,29 +32,37 @@ def r2d2(
       learn_penalty: Meta-learn its logarithm, starting from `penalty`.
       scale: The first value of the learned factor that turns the ridge's outputs into logits. In
         regression they are used as they are.
-      absent_classes: A query may be of a class that the support set lacks, as in a table.
+      shared_targets: Targets mean the same in every task, as in a table. The penalty then pulls
+        towards meta-learned weights, and a class that the support set lacks may be predicted.
     """
 
     def add_factors(meta: Meta, first_pass: Pass, task: Episode) -> Meta:
         # As vectors, since not every optimizer takes a scalar.
-        logs = {"log_penalty": jnp.log(jnp.array([penalty]))} if learn_penalty else {}
+        own = {"log_penalty": jnp.log(jnp.array([penalty]))} if learn_penalty else {}
         if is_class(task.support_y):
-            logs["log_scale"] = jnp.log(jnp.array([scale]))
-        return meta._replace(params=meta.params | logs)
+            own["log_scale"] = jnp.log(jnp.array([scale]))
+        if shared_targets:
+            outputs = len(task.classes) if is_class(task.support_y) else task.support_y[0].size
+            own["prior"] = jnp.zeros((flat(first_pass.outputs).shape[1] + 1, outputs))
+        return meta._replace(params=meta.params | own)
 
     def fit(meta: Meta, problem: Problem, observe: Observe) -> Fit:
         features, y = flat(problem.task.support_x), jnp.asarray(problem.task.support_y)
         x = jnp.pad(features, ((0, 0), (0, 1)), constant_values=1)
-        total = len(x) * (jnp.exp(meta.params["log_penalty"]) if learn_penalty else penalty)
+        targets = y.reshape(len(y), -1) if problem.ways is None else jax.nn.one_hot(y, problem.ways)
         if problem.share is not None:
-            x, y = (values - problem.share * values.mean(0) for values in (x, y))
+            x, targets = (values - problem.share * values.mean(0) for values in (x, targets))
+        total = len(x) * (jnp.exp(meta.params["log_penalty"]) if learn_penalty else penalty)
+        if shared_targets:
+            weights = meta.params["prior"] + ridge(x, targets - x @ meta.params["prior"], total)
+        else:
+            weights = ridge(x, targets, total)
         if problem.ways is None:
-            weights = ridge(x, y.reshape(len(y), -1), total).reshape(-1, *y.shape[1:])
+            weights = weights.reshape(-1, *y.shape[1:])
             return Fit(Head(weights[:-1], weights[-1]))
-        weights = ridge(x, jax.nn.one_hot(y, problem.ways), total)
         weights *= jnp.exp(meta.params["log_scale"])
         head = Head(weights[:-1], weights[-1])
-        return Fit(head if absent_classes else head.only_for(y))
+        return Fit(head if shared_targets else head.only_for(y))
 
     return Method(
         name="r2d2",
@@ -68,7 +76,7 @@ def r2d2(
             "penalty": penalty,
             "learn_penalty": learn_penalty,
             "scale": scale,
-            "absent_classes": absent_classes,
+            "shared_targets": shared_targets,
         },
         learned=["scale", "penalty"] if learn_penalty else ["scale"],
     ).learner()

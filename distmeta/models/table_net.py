@@ -6,6 +6,9 @@ from flax import linen as nn
 
 from distmeta.checks import Count
 
+# The gains must be able to move by orders of magnitude before the other weights overfit.
+_PACE = 10
+
 
 class TableNet(nn.Module):
     """A linear head on the inputs and on a perceptron's features of them.
@@ -22,8 +25,7 @@ class TableNet(nn.Module):
         width = x.shape[1]
 
         def gain(name: str, size: int) -> jax.Array:
-            # These must be able to move by orders of magnitude while the other weights barely do.
-            return jnp.exp(GAIN * self.param(name, nn.initializers.zeros, (size,)))
+            return jnp.exp(_PACE * self.param(name, nn.initializers.zeros, (size,)))
 
         y = x * gain("relevance", width)
         for i in range(2):
@@ -32,6 +34,3 @@ class TableNet(nn.Module):
         y = y * gain("nonlinear", 1) / self.hidden**0.5
         head = nn.Dense(self.outputs, kernel_init=nn.initializers.zeros, name="head")
         return head(jnp.concatenate([x, y], axis=1))
-
-
-GAIN = 3
