@@ -148,7 +148,10 @@ class Backbone:
             share = own / config["size"]["shortest_edge"]
         size, resampling = self.image_size or own, config.get("interpolation", "bicubic")
         return Decoding(
-            size, crop_from=int(size / share), resampling=resampling, round_margins="crop_size" not in config
+            size,
+            crop_from=int(size / share),
+            resampling=resampling,
+            round_margins="crop_size" not in config,
         )
 
 

@@ -2,7 +2,7 @@ import os
 
 # Before JAX loads: no accelerator, no cluster, no cloud look-ups. Child processes inherit these.
 os.environ["JAX_PLATFORMS"] = os.environ.get("DISTMETA_TEST_PLATFORM", "cpu")
-os.environ["NO_GCE_CHECK"] = "true"
+os.environ |= {"NO_GCE_CHECK": "true", "HF_HUB_OFFLINE": "1"}
 # The tests compile much and compute little, and need true float32 on an accelerator too.
 os.environ |= {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1", "JAX_DEFAULT_MATMUL_PRECISION": "highest"}
 for name in [name for name in os.environ if name.startswith(("SLURM_", "TPU_", "MEGASCALE_"))]:
@@ -10,6 +10,7 @@ for name in [name for name in os.environ if name.startswith(("SLURM_", "TPU_", "
 
 import hypothesis  # noqa: E402
 import jax  # noqa: E402
+import numpy as np  # noqa: E402
 import pytest  # noqa: E402
 
 from distmeta import cli  # noqa: E402
@@ -53,6 +54,23 @@ def mini_path(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tfds_path(tmp_path_factory):
     return samples.write_tfds(tmp_path_factory.mktemp("tfds"))
+
+
+@pytest.fixture(scope="session")
+def folder_path(tmp_path_factory):
+    return samples.write_folder(tmp_path_factory.mktemp("folder"))
+
+
+@pytest.fixture(scope="session")
+def table_path(tmp_path_factory):
+    return samples.write_rows(tmp_path_factory.mktemp("table") / "loads.csv", samples.table_rows())
+
+
+@pytest.fixture(scope="session")
+def signal_path(tmp_path_factory):
+    x, y = samples.waves(range(1, 9), 10)
+    np.savez(path := tmp_path_factory.mktemp("signal") / "waves.npz", x=x, y=y)
+    return path
 
 
 @pytest.fixture

@@ -115,3 +115,39 @@ def saved_steps(workdir):
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def write_folder(folder, classes=range(15), numbers=range(6)):
+    """Class folders of noisy images, each class with a pattern of its own."""
+    for label, number in itertools.product(classes, numbers):
+        pattern = np.random.default_rng(label).integers(30, 225, (4, 4, 3))
+        noise = np.random.default_rng([label, number]).integers(-30, 30, (4, 4, 3))
+        (folder / f"kind {label:02}").mkdir(parents=True, exist_ok=True)
+        pixels = (pattern + noise).astype(np.uint8).repeat(4, 0).repeat(4, 1)
+        (folder / f"kind {label:02}/{number}.png").write_bytes(png(pixels))
+    return folder
+
+
+def table_rows(devices=30, seed=0):
+    """A header, and 12 to 21 rows a device of load = level + slope x heat + 40 if it is old."""
+    rng, rows = np.random.default_rng(seed), [["device", "day", "heat", "age", "load"]]
+    for device in range(devices):
+        level, slope = 5000 + 300 * rng.normal(), 20 + 5 * rng.normal()
+        for day in rng.permutation(12 + device % 10):
+            heat, age = round(rng.normal(), 2), rng.choice(["old", "new"])
+            load = round(level + slope * heat + 40 * (age == "old") + rng.normal(), 2)
+            rows.append([f"d{device}", f"2030-01-{day + 1:02}", str(heat), str(age), str(load)])
+    return rows
+
+
+def write_rows(path, rows, separator=","):
+    path.write_text("".join(separator.join(row) + "\n" for row in rows), "utf-8")
+    return path
+
+
+def waves(frequencies, count, seed=0, length=64):
+    """Noisy windows `[n, length, 2]` of each frequency, and their labels."""
+    rng, y = np.random.default_rng(seed), np.repeat(frequencies, count)
+    phases = rng.uniform(0, 7, (len(y), 1, 2))
+    x = np.sin(2 * np.pi * y[:, None, None] * np.arange(length)[:, None] / 64 + phases)
+    return 100 + 10 * (x + 0.5 * rng.normal(size=x.shape)), y

@@ -48,6 +48,7 @@ CASES = {
     "imaml": case(distmeta.imaml(NET, INNER, strength=20.0, cg_steps=2)),
     "protonet": case(distmeta.protonet(AVERAGING), data=CLASSES),
     "r2d2": case(distmeta.r2d2(NET)),
+    "anil with offsets": case(distmeta.anil(Network(NET, task_offset=True), INNER)),
     "proto_maml": case(distmeta.proto_maml(NET), data=CLASSES),
     "finetune": case(distmeta.finetune(AVERAGING), data=CLASSES),
     "two objectives": {

@@ -18,11 +18,10 @@ _CODE = "code"
 def learner_of(config: epath.Path, backbone: str | None) -> Learner:
     """Builds nothing else, so the data need not exist. `backbone` is where that lies now."""
     _parse(config)
-    if backbone:
-        gin.bind_parameter("distmeta.Backbone.name", backbone)
-    # In use, no answer may depend on the other queries.
     for scope, selector in list(bindings.table()):
-        if selector == "distmeta.Network":
+        if selector == "distmeta.Backbone" and backbone:
+            gin.bind_parameter((scope, selector, "name"), backbone)
+        if selector == "distmeta.Network":  # In use, no answer may depend on the other queries.
             gin.bind_parameter((scope, selector, "transductive"), False)
     with parsing.explained("The learner cannot be built", (TypeError, ValueError, RuntimeError)):
         return bindings.built("learner")

@@ -34,6 +34,8 @@ def mini_imagenet(
         for split in SPLITS
     }
     labels = dict(sorted(pair for listed in lists.values() for pair in listed.items()))
+    if unlabelled := [name for name, label in labels.items() if not label]:
+        raise InputError(f"The lists in {path} give no label for {some(unlabelled)}.")
     if missing := [name for name in labels if name not in files]:
         raise InputError(
             f"{len(missing):,} of the {len(labels):,} listed images are not in {path}: "

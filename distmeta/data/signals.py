@@ -46,6 +46,11 @@ def signals(
     x, y, tasks = read_arrays(path)
     assert y is not None
     labels = as_names(y)
+    if tasks is None and (count := len(np.unique(labels))) < 3 * sampling.ways:
+        raise InputError(
+            f"{path} has {count} classes, too few to hold some out at WAYS={sampling.ways}. Add an "
+            "array `task` with each window's subject or session, and those are held out."
+        )
     if tasks is None:
         held_out = split = split_by_seed(labels, shares, seed, at_least=2)
     else:

@@ -110,6 +110,7 @@ def _read_text(
             eol_char=newline,
             glob=False,
             raise_if_empty=False,
+            missing_columns="insert",  # Spreadsheets may leave out a row's last, empty cells.
         )
     except pl.exceptions.PolarsError as error:
         if "utf" in str(error).lower():

@@ -66,13 +66,14 @@ class Block(nn.Module):
 class ResNet(nn.Module):
     """Maps normalised images to the mean of the last map."""
 
+    stem: int
     blocks: Sequence[int]
     filters: int
     bottleneck: bool
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        x = nn.relu(NormedConv(self.filters, 7, 2, name="conv1")(x))
+        x = nn.relu(NormedConv(self.stem, 7, 2, name="conv1")(x))
         x = nn.max_pool(x, (3, 3), (2, 2), [(1, 1), (1, 1)])
         for i, blocks in enumerate(self.blocks):
             stride = 2 if i else 1
@@ -94,5 +95,6 @@ def from_torch(weights: Mapping[str, np.ndarray], size: int) -> tuple[nn.Module,
         if block:
             blocks[block[0]].add(block[1])
     counts = tuple(len(blocks[stage]) for stage in sorted(blocks))
-    module = ResNet(counts, len(weights["conv1.weight"]), "layer1.0.conv3.weight" in weights)
+    stem, filters = len(weights["conv1.weight"]), len(weights["layer1.0.conv1.weight"])
+    module = ResNet(stem, counts, filters, bottleneck="layer1.0.conv3.weight" in weights)
     return module, unflatten_dict(params)

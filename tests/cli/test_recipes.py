@@ -17,11 +17,21 @@ SHORT = overrides(STEPS=2, TASKS=1, EVAL_EPISODES=2)
 WITH_OWN_MODEL = ("omniglot_maml", "omniglot_protonet", "mini_imagenet_protonet_resnet12")
 
 
-@pytest.mark.parametrize("recipe", recipes.shipped())
+OWN_DATA = {
+    "table": overrides(TASK_COLUMN="device", TARGET_COLUMN="load"),
+    "signal": overrides(FILTERS=2),
+}
+# These start from other weights, and run in test_backbone.py and test_transfer.py.
+PRETRAINED = ("folder_pretrained", "signal_transfer")
+
+
+@pytest.mark.parametrize("recipe", [name for name in recipes.shipped() if name not in PRETRAINED])
 def test_each_recipe_runs_and_its_saved_config_means_the_same(recipe, command, tmp_path, request):
-    options = SHORT
-    if not recipe.startswith("sinusoid"):
-        data = request.getfixturevalue(f"{recipe.partition('_')[0]}_path")
+    options, kind = SHORT, recipe.partition("_")[0]
+    data = None if kind == "sinusoid" else request.getfixturevalue(f"{kind}_path")
+    if kind in OWN_DATA:
+        options = [*SHORT, *OWN_DATA[kind], "--data", data]
+    elif data:
         sizes = {"WAYS": 2, "TRAIN_WAYS": 2, "QUERIES": 1, "TRAIN_SHOTS": 2, "TRAIN_QUERIES": 1}
         model = overrides(FILTERS=2) if recipe in WITH_OWN_MODEL else ["models/mlp.gin"]
         options = [*model, *SHORT, "--data", data, *overrides(**sizes, IMAGE_SIZE=16)]

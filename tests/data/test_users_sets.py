@@ -42,8 +42,8 @@ def test_lists_saved_by_a_spreadsheet_and_images_in_a_zip_give_the_same_data(min
     ("name", "content", "message"),
     [
         ("val.csv", None, "holds no val.csv"),
-        ("val.csv", "file;class\n", "must begin with"),
-        ("val.csv", "filename,label\na.jpg\n", "not a file name and a label"),
+        ("val.csv", "name;kind\n", "must have the columns"),
+        ("val.csv", "filename,label\na.jpg\n", "no label for a.jpg"),
         ("images/n0300002.png", None, "1 of the 108 listed images .* n0300002.png"),
         ("images/n0300002.png", "text", "n0300002.png is not a readable image"),
     ],

@@ -1,0 +1,153 @@
+import logging
+import os
+import shutil
+import unicodedata
+import zipfile
+
+import numpy as np
+import pytest
+
+import distmeta
+from distmeta import InputError, Sampling
+from distmeta.data import files
+from distmeta.data.addresses import grid
+from distmeta.data.image_search import labelled_images
+from tests import samples
+
+SMALL = Sampling(ways=2, shots=1, queries=1)
+NAMES = [f"c{i}" for i in range(9)]
+
+
+@pytest.fixture(autouse=True)
+def captured_log(monkeypatch):
+    monkeypatch.setattr(logging.getLogger("distmeta"), "propagate", True)
+
+
+def write(root, place=lambda label, n: f"{NAMES[label]}/{n}.png"):
+    """Nine classes of four flat images, whose red is their class."""
+    for label, number in np.ndindex(9, 4):
+        path = root / place(label, number)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(samples.flat_png(label, number))
+    return root
+
+
+def seen(source, split):
+    """The (class, image) pairs that a split's episodes hold."""
+    tasks = source.sample(grid(0, split, np.zeros(1, int), np.arange(200)))
+    return set(map(tuple, tasks.query_x[:, :, 0, 0, :2].reshape(-1, 2).tolist()))
+
+
+def classes(source):
+    return [sorted({c for c, _ in seen(source, split)}) for split in ("train", "val", "test")]
+
+
+def test_folders_archives_and_lists_give_the_same_episodes(tmp_path):
+    plain = write(tmp_path / "plain")
+    nested = write(tmp_path / "nested", lambda c, n: f"my set/images/{NAMES[c]}/{n}.PNG")
+    (nested / "my set/.DS_Store").write_bytes(b"x")
+    (nested / "my set/images/c0/loop").symlink_to(nested)
+    with zipfile.ZipFile(tmp_path / "set.zip", "w") as archive:
+        for path in plain.rglob("*.png"):
+            archive.write(path, f"set\\{path.parent.name}\\{path.name}")
+        archive.writestr("__MACOSX/set/c0/._0.png", "x")
+    flat = write(tmp_path / "flat", lambda c, n: f"pictures/{c}-{n}.png")
+    rows = [[NAMES[c], f"{c}-{n}.png"] for c, n in np.ndindex(9, 4)]
+    samples.write_rows(flat / "labels.csv", [["My labels"], ["Label", "Filename"], *rows], ";")
+    shutil.copy(tmp_path / "set.zip", plain)  # Beside its unpacked copy, it must not count twice.
+    forms = plain, nested, tmp_path / "set.zip", flat, flat / "labels.csv"
+    sources = [distmeta.image_folder(path, SMALL, 8) for path in forms]
+    assert len({source.digest for source in sources}) == 1
+    assert sorted(np.concatenate(classes(sources[0]))) == list(range(9))
+
+
+def test_nested_classes_keep_their_paths_and_accents(tmp_path):
+    accented = unicodedata.normalize("NFD", "Gänse")
+    write(tmp_path, lambda c, n: f"{accented if c < 4 else 'train'}/{c}/{n}.png")
+    (tmp_path / "train").rename(tmp_path / "猫")
+    labels = {picture.label for picture in labelled_images(tmp_path).pictures}
+    assert {"Gänse/0", "猫/8"} < labels
+
+
+def test_a_users_split_is_kept_in_each_of_its_forms(tmp_path):
+    parts = ["train"] * 4 + ["validation"] * 3 + ["Test"] * 2
+    folders = write(tmp_path / "a", lambda c, n: f"{parts[c]}/{NAMES[c]}/{n}.png")
+    listed, column = write(tmp_path / "b"), write(tmp_path / "c")
+    for name, some in (("train", NAMES[:4]), ("val", NAMES[4:7]), ("test", NAMES[7:])):
+        (listed / f"{name}.txt").write_text("\r\n".join(some))
+    rows = [[f"{NAMES[c]}/{n}.png", NAMES[c], parts[c]] for c, n in np.ndindex(9, 4)]
+    samples.write_rows(column / "all.csv", [["file", "class", "split"], *rows])
+    for path in (folders, listed, column):
+        assert classes(distmeta.image_folder(path, SMALL, 8)) == [[0, 1, 2, 3], [4, 5, 6], [7, 8]]
+
+
+def test_a_missing_validation_split_comes_out_of_training(tmp_path):
+    write(tmp_path, lambda c, n: f"{'train' if c < 7 else 'test'}/{NAMES[c]}/{n}.png")
+    train, val, test = classes(distmeta.image_folder(tmp_path, SMALL, 8))
+    assert (sorted(train + val), test) == (list(range(7)), [7, 8])
+
+
+def test_splits_that_share_their_classes_are_pooled(tmp_path, caplog):
+    write(tmp_path, lambda c, n: f"{'train' if n < 2 else 'test'}/{NAMES[c]}/{n}.png")
+    source = distmeta.image_folder(tmp_path, SMALL, 8)
+    assert sorted(np.concatenate(classes(source))) == list(range(9))
+    assert (len(seen(source, "test")), "share classes" in caplog.text) == (12, True)
+
+
+def test_all_that_is_left_out_is_named_on_every_run(tmp_path, caplog):
+    write(tmp_path)
+    (tmp_path / "c1/cut.png").write_bytes(samples.flat_png(1, 9)[:60])
+    (tmp_path / "c2/empty.JPG").touch()
+    (tmp_path / "c3/gone.png").symlink_to(tmp_path / "nowhere")
+    (tmp_path / "c4/notes.docx").write_text("x")
+    (tmp_path / "preview.png").write_bytes(samples.flat_png(99, 0))
+    for number in (1, 2, 3):
+        (tmp_path / f"c5/{number}.png").unlink()
+    for _ in range(2):
+        caplog.clear()
+        source = distmeta.image_folder(tmp_path, SMALL, 8)
+        for name in (
+            "c1/cut.png",
+            "c2/empty.JPG",
+            "c3/gone.png",
+            "notes.docx",
+            "preview",
+            "c5 (1)",
+        ):
+            assert name in caplog.text
+    used = set().union(*(seen(source, split) for split in ("train", "val", "test")))
+    assert used == {(c, n) for c, n in np.ndindex(9, 4) if c != 5}
+    with pytest.raises(InputError, match="strict"):
+        distmeta.image_folder(tmp_path, SMALL, 8, strict=True)
+
+
+def test_a_changed_file_is_noticed_even_with_its_old_size_and_date(tmp_path):
+    file = write(tmp_path) / "c0/0.bmp"
+    digests = set()
+    for value in (1, 2):
+        samples.Image.new("RGB", (4, 4), (value, 0, 0)).save(file)
+        os.utime(file, (0, 0))
+        digests.add(distmeta.image_folder(tmp_path, SMALL, 8).digest)
+    assert len(digests) == 2
+
+
+def test_too_few_classes_or_images_are_explained(tmp_path):
+    write(tmp_path)
+    with pytest.raises(InputError, match="3 / 3 / 3 for train / val / test"):
+        distmeta.image_folder(tmp_path, Sampling(5, 1, 1))
+    with pytest.raises(InputError, match=r"have fewer: c\d \(4\)"):
+        distmeta.image_folder(tmp_path, Sampling(2, 5, 1))
+    with pytest.raises(InputError, match="Found no labelled images"):
+        distmeta.image_folder(tmp_path / "c0", SMALL)
+
+
+def test_an_archive_cannot_write_outside_or_pass_the_limit(tmp_path, monkeypatch):
+    for name, entry in (("up.zip", "a/../../evil.png"), ("big.zip", "a/0.png")):
+        with zipfile.ZipFile(tmp_path / name, "w") as archive:
+            archive.writestr(entry, samples.flat_png(0, 0))
+    with pytest.raises(InputError, match="points outside"):
+        distmeta.image_folder(tmp_path / "up.zip")
+    assert not list(tmp_path.parent.rglob("evil.png"))
+    monkeypatch.setattr(files, "MAX_ARCHIVE_BYTES", 10)
+    with pytest.raises(InputError, match="The limit is 10"):
+        distmeta.image_folder(tmp_path / "big.zip")
