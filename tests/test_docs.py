@@ -81,6 +81,18 @@ def test_the_table_of_macros_is_current(column, recipe, monkeypatch):
     assert listed == {name: bindings.expand(gin.query_parameter(f"%{name}")) for name in listed}
 
 
+def test_the_python_example_of_an_export_runs(command, tmp_path, folder_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    sizes = samples.overrides(STEPS=1, TASKS=1, EVAL_EPISODES=1, SHOTS=1)
+    options = "models/mlp.gin", "--data", folder_path, "--workdir", "run", *sizes
+    assert command("train", "folder_protonet", *options)[0] == 0
+    assert command("export", "run", "model")[0] == 0
+    for name, number in (("known", 0), ("unknown", 1)):
+        samples.write_folder(tmp_path / name, [20, 21], [number])
+    exec(*blocks("docs/own-data.md", "python"), names := {})
+    assert names["answers"]["label"].to_list() == ["kind 20", "kind 21"]
+
+
 def test_the_table_of_results_has_every_recipe_and_is_as_the_tool_writes_it():
     page = (ROOT / "docs/results.md").read_text("utf-8")
     assert reproduce.updated(page, {}) == page

@@ -16,9 +16,11 @@ class Adaptor(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         for i, size in enumerate((7, 5, 3)):
-            x = nn.Conv(self.filters << i, (size,), name=f"conv_{i}")(x)
-            end = x.shape[1] // 2 * 2
-            x = nn.elu(jnp.maximum(x[:, 0:end:2], x[:, 1:end:2]))
+            # As a matrix product, since a convolution's gradients are slow on a CPU.
+            length, padded = x.shape[1] // 2 * 2, jnp.pad(x, ((0, 0), (size // 2,) * 2, (0, 0)))
+            x = jnp.concatenate([padded[:, j : j + length] for j in range(size)], axis=-1)
+            x = nn.Dense(self.filters << i, name=f"conv_{i}")(x)
+            x = nn.elu(x.reshape(len(x), length // 2, 2, x.shape[-1]).max(2))
         return x.mean(1)
 
 

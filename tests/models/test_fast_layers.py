@@ -10,6 +10,7 @@ from flax import linen as nn
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from distmeta.models.conv1d import Adaptor
 from distmeta.models.convolution import convolve
 from distmeta.models.pooling import max_pool
 from tests.toys import assert_close
@@ -85,3 +86,13 @@ def test_the_accelerator_path_computes_the_same(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     assert "conv_general_dilated" in str(jax.make_jaxpr(layer)(*arrays))
     assert_close(derivatives(layer, *arrays), on_cpu, 1e-4)
+
+
+def test_the_signal_adaptor_is_three_stock_convolutions():
+    x = jax.random.normal(jax.random.key(0), (2, 21, 3))
+    found, variables = Adaptor(4).init_with_output(jax.random.key(1), x)
+    for i, size in enumerate((7, 5, 3)):
+        layer = variables["params"][f"conv_{i}"]
+        params = {**layer, "kernel": layer["kernel"].reshape(size, -1, 4 << i)}
+        x = nn.elu(nn.max_pool(nn.Conv(4 << i, (size,)).apply({"params": params}, x), (2,), (2,)))
+    np.testing.assert_allclose(found, x.mean(1), atol=1e-5)
