@@ -51,7 +51,9 @@ def meta_train(
         with hosts.together():
             plan = make_plan(experiment)
             lowered = lower_steps(plan)
-        warm = functools.cache(lambda: experiment.warm_start.read(plan.abstract_state.meta))
+        warm = functools.cache(
+            lambda: experiment.warm_start.read(plan.abstract_state.meta, experiment.data)
+        )
         if not run_directory.attempts(path):
             warm()
         stack.enter_context(run_directory.claimed(path, plan, recipe))

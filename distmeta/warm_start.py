@@ -4,12 +4,14 @@ import dataclasses
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from distmeta.checks import check_fields
 from distmeta.data.files import some
+from distmeta.data.record import saved_format
+from distmeta.data.source import Source
 from distmeta.errors import InputError
 from distmeta.learner import Meta
 from distmeta.names import Path, layers, picked
@@ -45,11 +47,13 @@ class WarmStart:
         if self.path is None and (self.only is not None or self.skip or self.rename):
             raise InputError("WarmStart picks weights, but has no path. Set WARM_START.")
 
-    def read(self, like: Meta) -> Loaded | None:
+    def read(self, like: Meta, data: Source) -> Loaded | None:
         """The arrays to put in place of those of `like`, which need only have shapes."""
         if self.path is None:
             return None
-        source = self._renamed({_path(k): x for k, x in stored.read(self.path).arrays.items()})
+        model = stored.read(self.path)
+        _compare_data(model.record, data)
+        source = self._renamed({_path(name): x for name, x in model.arrays.items()})
         targets = {_path(k): (k, x) for k, x in named_arrays(like, "meta.").items() if x.size}
         wanted = set(targets) if self.only is None else picked("WarmStart.only", self.only, targets)
         wanted -= picked("WarmStart.skip", self.skip, targets)
@@ -86,6 +90,23 @@ class WarmStart:
             moved = {path: other + path[len(start) :] for path in paths} | moved
         kept = {path: x for path, x in arrays.items() if path not in moved}
         return kept | {new: arrays[old] for old, new in moved.items()}
+
+
+def _compare_data(record: dict[str, Any], data: Source) -> None:
+    old, new = (
+        [column.name for column in getattr(format, "features", ())]
+        for format in (saved_format(record), data.format)
+    )
+    if old and new and old != new:
+        raise InputError(
+            f"WARM_START has the columns {some(old, 20)}, and this table {some(new, 20)}."
+        )
+    trained = set((record.get("members") or {}).get("train", ()))
+    if seen := sorted(trained.intersection((data.members or {}).get("test", ()))):
+        log.warning(
+            "WARM_START was trained on %s. If those are the test's classes or tasks of the same "
+            "names, its score is too high.", some(seen),
+        )  # fmt: skip
 
 
 def _path(name: str) -> Path:

@@ -14,6 +14,11 @@ def checked_path(name: str, suffix: str, inputs: Sequence[Path] = ()) -> Path:
         raise InputError(f"--out must name a {suffix} file, but is {name}.")
     if path.exists() and any(map(path.samefile, inputs)):
         raise InputError(f"--out would overwrite the input {name}. Choose another name.")
+    # Among the inputs, only earlier answers may be replaced. Anything else may be the labels.
+    if path.exists() and any(path.resolve().is_relative_to(x.resolve()) for x in inputs):
+        with path.open("rb") as file:
+            if not file.readline().strip().endswith((b"probability", b"prediction")):
+                raise InputError(f"--out would overwrite {name}, among the inputs. Choose another.")
     return path
 
 

@@ -44,7 +44,7 @@ def run(options: argparse.Namespace) -> None:
             plan = make_plan(experiment)
             lower_steps(plan)
             if not earlier:
-                experiment.warm_start.read(plan.abstract_state.meta)
+                experiment.warm_start.read(plan.abstract_state.meta, experiment.data)
             run_directory.check_fits(path, plan, recipe)
             print(recipe.text, *(f"# {line}" for line in str(plan).splitlines()), sep="\n")
             return

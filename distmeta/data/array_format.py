@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distmeta.data.files import existing, some
+from distmeta.data.files import existing, report_left_out, some
 from distmeta.data.source import Rows
 from distmeta.errors import InputError
 
@@ -16,7 +16,7 @@ from distmeta.errors import InputError
 _NAMES = {
     "inputs": ("x", "signals", "windows", "data"),
     "targets": ("y", "labels", "label"),
-    "tasks": ("task", "tasks", "subject", "subjects"),
+    "tasks": ("task", "tasks", "subject", "subjects", "subject_id", "session", "groups"),
 }
 
 
@@ -58,7 +58,10 @@ def as_names(labels: np.ndarray) -> np.ndarray:
         if (labels != np.round(labels)).any():
             raise InputError("The labels must be classes, but some are fractions or NaN.")
         labels = labels.astype(int)
-    return labels.ravel().astype(str)
+    labels = labels.ravel()
+    return (
+        np.char.decode(labels, errors="replace") if labels.dtype.kind == "S" else labels.astype(str)
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,6 +123,7 @@ def _load(path: str, labelled: bool) -> Arrays:
                 f"{path} must hold the inputs as x{' and their labels as y' * labelled}, but holds "
                 f"{some(file.files, 10)}."
             )
+        report_left_out([f"the array {key} of {path}" for key in file.files if key not in found])
         try:
             return Arrays._make(None if key is None else file[key] for key in found)
         except (ValueError, zipfile.BadZipFile) as error:

@@ -1,5 +1,6 @@
 """Reads a table's cells as numbers, times or text, and refuses to guess where that is unsafe."""
 
+from collections.abc import Iterable
 from typing import Literal, NoReturn
 
 import numpy as np
@@ -15,9 +16,9 @@ Kind = Literal["number", "time", "text"]
 _MISSING = r"(?i)^(n/?a|nan|nat|null|none|\?|\.|-+|#[a-z/0]+[!?]?)$"
 _ISO_DATE = r"^\d{4}-\d\d-\d\d"
 _OTHER_DATE = r"^(\d{1,2}[./-]\d{1,2}[./-]\d{2,4}|\d{4}[./]\d{1,2}[./]\d{1,2})( |$)"
-_DECORATION = r"[\s'$€£¥]"  # Currencies, and what some countries put between thousands.
+_NO_LABEL = r"^(NA|#?N/A|NaN|nan|NULL|null|\?)$"  # As R, pandas and spreadsheets write a gap.
 _SAMPLE = 5000
-_FEW = 50  # So many distinct texts are categories, even if they begin with digits.
+_FEW = 20  # So many distinct texts are categories, even if they begin with digits.
 
 
 def kind_of(sheet: Sheet, name: str) -> Kind:
@@ -29,12 +30,12 @@ def kind_of(sheet: Sheet, name: str) -> Kind:
         return "time"
     sample = _present(_sample(text(sheet, name))).drop_nulls()
     plain = _undecorated(sample)
-    if not len(sample) or _most(plain.str.contains(f"{_number('.')}|{_number(',')}")):
+    if not len(sample) or _most(_are_numbers(plain)):
         return "number"
     if _most(sample.str.contains(_ISO_DATE)):
         return "time"
     is_date = _most(sample.str.contains(_OTHER_DATE))
-    if is_date or (_most(plain.str.contains(r"^[+-]?\d")) and sample.n_unique() > _FEW):
+    if is_date or (_most(plain.str.contains(r"^[<>≤≥~+-]*\d")) and sample.n_unique() > _FEW):
         raise InputError(
             f"The column {name!r} of {sheet.name} holds cells like {sample[0]!r}. Write dates as "
             "YYYY-MM-DD and numbers without units, or name it in DROP_COLUMNS or TEXT_COLUMNS."
@@ -44,11 +45,19 @@ def kind_of(sheet: Sheet, name: str) -> Kind:
 
 def text(sheet: Sheet, name: str) -> pl.Series:
     column = sheet.cells[name]
-    if column.dtype.is_nested() or column.dtype in (pl.Binary, pl.Object):
+    if column.dtype.is_nested() or column.dtype in (pl.Binary, pl.Object, pl.Duration):
         raise InputError(f"The column {name!r} holds {column.dtype}. Name it in DROP_COLUMNS.")
     if column.dtype.is_float():  # Whole numbers become floats in a column that has a gap.
         return column.fill_nan(None).cast(pl.String).str.strip_suffix(".0")
     return column.cast(pl.String).str.normalize("NFC")
+
+
+def labels(sheet: Sheet, name: str, are_tasks: bool = False) -> pl.Series:
+    """Names of classes or tasks. 1.0 is 1, and NA is missing, though not among named tasks."""
+    names = text(sheet, name).str.replace(r"^(-?\d+)[.,]0+$", "${1}")
+    if are_tasks and not _most(_sample(names).str.contains(r"^\d+$")):
+        return names
+    return pl.select(pl.when(~names.str.contains(_NO_LABEL)).then(names)).to_series()
 
 
 def values(sheet: Sheet, name: str, kind: Kind, decimal: Decimal | None) -> np.ndarray:
@@ -69,11 +78,13 @@ def values(sheet: Sheet, name: str, kind: Kind, decimal: Decimal | None) -> np.n
     return numbers.to_numpy()
 
 
-def decimal_mark(sheet: Sheet, default: Decimal | None) -> Decimal | None:
-    """The one that the file's cells show, or else the default, or else the usual one, if any."""
-    columns = [_sample(column) for column in sheet.cells if column.dtype == pl.String]
+def decimal_mark(sheet: Sheet, numeric: Iterable[str]) -> Decimal | None:
+    """The one that those columns show, or else the one that the separator implies, if any."""
+    columns = [
+        _sample(sheet.cells[name]) for name in numeric if sheet.cells[name].dtype == pl.String
+    ]
     shown = _shown(pl.concat(columns).head(10**6)) if columns else None
-    return shown or default or (None if sheet.separator in (";", "\t") else ".")
+    return shown or (None if sheet.separator in (";", "\t") else ".")
 
 
 def _numbers(sheet: Sheet, name: str, decimal: Decimal | None) -> pl.Series:
@@ -87,7 +98,8 @@ def _numbers(sheet: Sheet, name: str, decimal: Decimal | None) -> pl.Series:
         row = doubtful.arg_max() or 0
         raise InputError(
             f"Row {sheet.lines[row]} of {sheet.name} has {cells[row]!r} for {name!r}, which may "
-            """have decimals or thousands. Name the decimal mark, as in -p 'DECIMAL=","'."""
+            "have decimals or thousands. Save the table with commas between its cells, or train "
+            """with the decimal mark named, as in -p 'DECIMAL=","'."""
         )
     mark = mark or "."
     if (wrong := ~plain.str.contains(_number(mark))).any():
@@ -104,6 +116,7 @@ def _days(sheet: Sheet, name: str) -> pl.Series:
         # One form for all, since polars would take its format from the first cell.
         full = (
             cells.str.replace(r"^(.{10})$", "${1}T00:00")
+            .str.replace(r"^(.{10}) (\d:)", "${1}T0${2}")
             .str.replace(r"^(.{10})[ T](\d\d:\d\d)($|[^:])", "${1}T${2}:00${3}")
             .str.replace(r"^(.{10})[ T]([\d:.]+)Z?$", "${1}T${2}+00:00")
         )
@@ -128,6 +141,10 @@ def _number(mark: str) -> str:
     return rf"^[+-]?({whole}([{mark}]\d*)?|[{mark}]\d+)([eE][+-]?\d+)?%?$"
 
 
+def _are_numbers(cells: pl.Series) -> pl.Series:
+    return cells.str.contains(f"{_number('.')}|{_number(',')}")
+
+
 def _shown(cells: pl.Series) -> Decimal | None:
     """The mark under which more of the cells are numbers. 1,234 is one under both."""
     point, comma = (cells.str.contains(_number(mark)).sum() for mark in ".,")
@@ -139,7 +156,10 @@ def _present(cells: pl.Series) -> pl.Series:
 
 
 def _undecorated(cells: pl.Series) -> pl.Series:
-    return cells.str.replace_all(_DECORATION, "").str.replace("\u2212", "-", literal=True)
+    """Without currency signs, or the spaces and apostrophes that some put between thousands."""
+    plain = cells.str.replace_all(r"[\s'\u2019](\d{3})\b", "${1}")
+    plain = plain.str.replace_all(r"\s*\p{Sc}\s*|\s+(%)", "${1}")
+    return plain.str.replace("\u2212", "-", literal=True)
 
 
 def _sample(column: pl.Series) -> pl.Series:

@@ -1,10 +1,14 @@
 """From the bytes of an image file to the pixels that a model sees."""
 
+import contextlib
 import io
 from typing import Literal, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
+
+from distmeta.data.files import File
+from distmeta.errors import InputError
 
 MAX_PIXELS = 300_000_000  # The largest camera sensors have 200 million.
 
@@ -13,7 +17,7 @@ _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVI
 # Those of files that are meant as images, whether or not they can be read.
 SUFFIXES = frozenset({
     ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm",
-    ".pgm", ".pbm", ".pnm", ".jp2", ".avif", ".heic", ".heif", "",
+    ".pgm", ".pbm", ".pnm", ".jp2", ".avif", ".heic", ".heif",
 })  # fmt: skip
 
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS
@@ -35,6 +39,15 @@ class Decoding(NamedTuple):
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.size, self.size, 3 if self.colour else 1
+
+
+def is_image(file: File) -> bool:
+    """By its suffix, or by its content if it has none."""
+    if file.suffix:
+        return file.suffix in SUFFIXES
+    with contextlib.suppress(OSError, InputError, Image.DecompressionBombError):
+        return bool(Image.open(io.BytesIO(file.read()), formats=_FORMATS))
+    return False
 
 
 def decode(encoded: bytes, decoding: Decoding) -> np.ndarray:
@@ -68,9 +81,12 @@ def prepared(image: Image.Image, decoding: Decoding) -> np.ndarray:
 
 def _eight_bit(image: Image.Image) -> Image.Image:
     """Pillow's own conversion would turn every value above 255 white."""
-    values, white = np.asarray(image), 1 if image.mode == "F" else 2**16 - 1
-    if not 0 <= values.min() <= values.max() <= white:
-        raise ValueError(f"its values are not between 0 and {white:,}")
+    values = np.asarray(image)
+    # Microscopes and scanners often fill only the low bits, and would come out all but black.
+    whites = [1] if image.mode == "F" else [2**8 - 1, 2**12 - 1, 2**16 - 1]
+    if not 0 <= values.min() <= values.max() <= whites[-1]:
+        raise ValueError(f"its values are not between 0 and {whites[-1]:,}")
+    white = next(white for white in whites if values.max() <= white)
     return Image.fromarray(np.round(values * np.float32(255 / white)).astype(np.uint8))
 
 
@@ -79,7 +95,8 @@ def _resized(image: Image.Image, decoding: Decoding) -> Image.Image:
     if decoding.crop_from is None:
         return image.resize((size, size), resampling)
     if max(image.size) > 16 * min(image.size):  # Scaling all of such a strip could fill the memory.
-        image = _centre(image, *np.minimum(image.size, 2 * min(image.size)), rounded=False)
+        width, height = np.minimum(image.size, 2 * min(image.size))
+        image = _centre(image, width, height, rounded=False)
     scaled = np.array(image.size) * decoding.crop_from // min(image.size)
     return _centre(image.resize(tuple(scaled), resampling), size, size, decoding.round_margins)
 

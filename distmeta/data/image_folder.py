@@ -83,8 +83,9 @@ def image_folder(
     else:
         decoded = cached_images("folder", [(p.label, p.file) for p in pictures], format.decoding)
 
-    labels[list(decoded.faults)] = ""
-    left_out = [f"{pictures[row].name}: {fault}" for row, fault in decoded.faults.items()]
+    faults = _copies(pictures, decoded) | decoded.faults
+    labels[list(faults)] = ""
+    left_out = [f"{pictures[row].name}: {fault}" for row, fault in sorted(faults.items())]
     report_left_out(left_out := found.left_out + left_out)
     usable, small = without_small_classes(labels, split, sampling)
     report_left_out(small)
@@ -112,7 +113,7 @@ def _split(found: Found, shares: Shares, seed: int) -> ClassSplit:
             "The given splits share classes, but a few-shot test needs classes that were never "
             "trained on. Their images are pooled, and the classes are split by DATA_SEED."
         )
-    elif listed := listed_split([file for file in found.others if file.suffix == ".txt"]):
+    elif listed := listed_split(found.others, optional=True):
         named = set(itertools.chain(*listed.classes.values()))
         if missing := sorted(named.difference(labels)):
             raise InputError(
@@ -120,8 +121,23 @@ def _split(found: Found, shares: Shares, seed: int) -> ClassSplit:
                 f"but list {some(missing)}. Mend them, or move them away."
             )
         found.left_out.extend(f"the class {x}: in no class list" for x in labels if x not in named)
-        return listed
+        return completed(listed, seed, _USUAL_WAYS)
     return split_by_seed(np.array(labels), shares, seed, _USUAL_WAYS)
+
+
+def _copies(pictures: Sequence[Picture], decoded: Decoded) -> dict[int, str]:
+    """The rows that repeat a file of another folder, as a backup does. They would leak."""
+    alike = collections.defaultdict(list)
+    for row, picture in enumerate(pictures):
+        alike[picture.file.parts[-1], picture.file.version[0]].append(row)
+    copies = {}
+    for rows in (rows for rows in alike.values() if len(rows) > 1):
+        first: dict[bytes, int] = {}
+        for row in sorted(rows, key=lambda row: len(pictures[row].name)):
+            original = first.setdefault(hashlib.sha256(decoded.inputs[row]).digest(), row)
+            if original != row:
+                copies[row] = f"a copy of {pictures[original].name}"
+    return copies
 
 
 def _features(pictures: Sequence[Picture], backbone: Encoder) -> Decoded:

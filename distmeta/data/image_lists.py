@@ -17,11 +17,7 @@ class Entry(NamedTuple):
     split: str | None
 
 
-class NotAList(InputError):
-    """The table has other columns."""
-
-
-def read_list(file: File, labelled: bool = True) -> list[Entry]:
+def read_list(file: File, labelled: bool = True, asked_for: bool = True) -> list[Entry]:
     from distmeta.data.spreadsheet import read_sheet  # Most runs need not import polars.
 
     sheet = read_sheet(file, lambda name: name.lower() in (*_FILE, *_LABEL))
@@ -31,9 +27,11 @@ def read_list(file: File, labelled: bool = True) -> list[Entry]:
         for choices in (_FILE, _LABEL, ["split"])
     )
     if names is None or (labels is None and labelled):
-        raise NotAList(
+        raise InputError(
             f"{file} must have the columns filename,label, but has {some(sheet.cells.columns, 20)}."
         )
+    if "probability" in columns and not asked_for:
+        raise InputError(f"{file} holds predictions. To use them as labels, name that file.")
     entries = []
     for row, line in enumerate(sheet.lines):
         if names[row] is None:

@@ -55,9 +55,15 @@ def completed(split: ClassSplit, seed: int, at_least: int) -> ClassSplit:
 
 
 def listed_split(
-    files: Sequence[File], standard_name: str | None = None, class_of: Callable[[str], str] = str
+    files: Sequence[File],
+    standard_name: str | None = None,
+    class_of: Callable[[str], str] = str,
+    optional: bool = False,
 ) -> ClassSplit | None:
-    """The split that train.txt, val.txt and test.txt give, with a class on each line."""
+    """The split that train.txt, val.txt and test.txt give, with a class on each line.
+
+    With `optional`, the second or the third may be missing.
+    """
     names = {f"{split}.txt": split for split in SPLITS}
     candidates = [file for file in files if file.parts[-1] in names]
     if not candidates:
@@ -67,11 +73,12 @@ def listed_split(
 
     def lists_in(folder: tuple[str, ...]) -> dict[str, list[str]]:
         lists = {names[f.parts[-1]]: f for f in candidates if f.parts[:-1] == folder}
-        if missing := [name for name, split in names.items() if split not in lists]:
+        missing = [name for name, split in names.items() if split not in lists]
+        if missing and not (optional and missing in (["val.txt"], ["test.txt"])):
             raise InputError(f"{Path(*folder)} holds class lists, but not {' or '.join(missing)}.")
-        lines = {split: composed(lists[split].text()).splitlines() for split in SPLITS}
+        lines = {split: composed(file.text()).splitlines() for split, file in lists.items()}
         return {
-            split: sorted({class_of(line.strip()) for line in lines[split] if line.strip()})
+            split: sorted({class_of(line.strip()) for line in lines.get(split, ()) if line.strip()})
             for split in SPLITS
         }
 

@@ -126,8 +126,10 @@ def _read_text(
             f"Row {skipped + 1 + (row or 0)} of {name} has a cell in column {filled[0] + 1}, which "
             f"has no name. Name it, or put quotes around any cell that holds {separator!r}."
         )
-    frame = frame.select(pl.col(str(i)).alias(text) for i, text in enumerate(header) if text)
+    kept = [i for i in range(width) if i not in unnamed or frame[str(i)].is_not_null().any()]
+    frame = frame.select(pl.col(str(i)).alias(header[i]) for i in kept)
     sheet = Sheet(name, frame, np.arange(len(frame)) + skipped + 1, separator)
+    _check_quotes(sheet, newline, len(header))
     return sheet.where(frame.select(pl.any_horizontal(pl.all().is_not_null())).to_numpy()[:, 0])
 
 
@@ -143,7 +145,8 @@ def _header_and_after(
             for cells in reader:
                 rows.append((reader.line_num, [cell.strip() for cell in cells]))
         for i, (_, cells) in enumerate(rows):
-            if filled := sum(map(bool, cells)):
+            if any(cells):
+                filled = 1 + sum(map(bool, cells[1:]))  # The first column may have no name.
                 wanted = len(set(filter(is_wanted, cells)))
                 candidates.append(((wanted, filled, -i), separator, rows[i:]))
     return max(candidates, key=lambda found: found[0], default=((), ",", []))[1:]
@@ -163,7 +166,27 @@ def _fault(source: Path | bytes, separator: str, skipped: int, width: int, error
                 )
     except csv.Error:
         return f"has a quote that is not closed, at or before line {skipped + reader.line_num}."
+    for number, line in enumerate(content.splitlines(), 1):
+        if line.count(b'"') % 2:
+            return f"has a stray quote in line {number}. Write it twice within a quoted cell."
     return f"cannot be read: {str(error).strip().splitlines()[0]:.300}"
+
+
+def _check_quotes(sheet: Sheet, newline: str, width: int) -> None:
+    """Two stray quotes, such as ditto marks, would turn all the rows between them into one cell."""
+    for column in sheet.cells:
+        if column.str.contains(newline, literal=True).any():
+            breaks = column.str.count_matches(newline, literal=True)
+            cuts = column.str.count_matches(sheet.separator or ",", literal=True)
+            # Trimming may have taken a break, or some tabs, from the ends.
+            if (
+                rows := (breaks > 0)
+                & ((cuts.cast(int) - breaks * (width - 1)).abs() < breaks.clip(0, width))
+            ).any():
+                raise InputError(
+                    f"A quote in row {sheet.lines[rows.arg_max() or 0]} of {sheet.name} is closed "
+                    "only some rows later. Remove it, or write it twice within a quoted cell."
+                )
 
 
 def _check_names(name: str, header: Sequence[str]) -> None:

@@ -72,24 +72,24 @@ def table(
             """Name two columns, as in -p 'TASK_COLUMN="device"' -p 'TARGET_COLUMN="load"'. """
             f"{sheet.name} has {some(list(map(repr, sheet.cells.columns)), 100)}."
         )
-    mark = cells.decimal_mark(sheet, decimal)
-
-    def kind(name: str) -> Kind:
-        return "text" if name in text_columns else cells.kind_of(sheet, name)
-
-    target = Column(target_column, kind(target_column))
+    # A first column without a name holds row numbers.
+    used = [name for name in sheet.cells.columns if name not in ("", task_column, *drop_columns)]
+    kinds: dict[str, Kind] = {
+        name: "text" if name in text_columns else cells.kind_of(sheet, name)
+        for name in (*used, target_column)
+    }
+    mark = decimal or cells.decimal_mark(sheet, [n for n in kinds if kinds[n] == "number"])
+    target = Column(target_column, kinds.pop(target_column))
     sheet = complete_rows(sheet, task_column, target, mark)
-    names, task_of = numbered(cells.text(sheet, task_column))
+    names, task_of = numbered(cells.labels(sheet, task_column, are_tasks=True))
     split = split_by_seed(names, shares, seed, at_least=1)
     pools = _pools(split, names, np.bincount(task_of), shots, train_shots or shots)
     training = sheet.where(np.isin(task_of, pools["train"]))
-    inputs = [
-        n for n in sheet.cells.columns if n not in (task_column, target_column, *drop_columns)
-    ]
     fitted = TableFormat(
         task_column,
         _fit_target(sheet, training, target, task_column, mark),
-        [fit_column(training, name, kind(name), mark) for name in inputs],
+        [fit_column(training, name, kind, mark) for name, kind in kinds.items()],
+        sheet.separator,
         mark,
     )
     _check_inputs(fitted, split)
@@ -97,7 +97,7 @@ def table(
 
     def read_as(format: TableFormat) -> Source:
         sheet.require([column.name for column in format.features], "which the run was trained with")
-        x, y = format.inputs(sheet, mark), _targets(sheet, format.target, mark)
+        x, y = format.inputs(sheet, mark), format.target.encoded(format.target.read(sheet, mark))
         classes = len(format.target.categories)
 
         def sample(addresses: Addresses) -> Episode:
@@ -163,30 +163,20 @@ def _fit_target(
     name = target.name
     if target.kind == "time":
         raise InputError(f"The target {name!r} holds times. Give it as a number, such as days.")
-    if target.kind == "number" and set(cells.text(sheet, name).unique().head(3)) != {"0", "1"}:
+    if target.kind == "number" and set(cells.labels(sheet, name).unique().head(3)) != {"0", "1"}:
         values = cells.values(training, name, "number", decimal)
-        _, task_of = numbered(cells.text(training, task))
+        _, task_of = numbered(cells.labels(training, task, are_tasks=True))
         means = np.bincount(task_of, values) / np.bincount(task_of)
         # What is left to predict once a task's level is known should be of size 1.
         within = max(np.std(values - means[task_of]), 1e-4 * values.std())
         return Column(name, "number", values.mean().item(), float(within) or 1.0)
-    classes = cells.text(sheet, name).unique().sort().to_list()
+    classes = cells.labels(sheet, name).unique().sort().to_list()
     if not 2 <= len(classes) <= MAX_CATEGORIES:
         raise InputError(
             f"The target {name!r} has {len(classes):,} classes: {some(classes)}. A table may have "
             f"2 to {MAX_CATEGORIES}."
         )
     return Column(name, "text", categories=classes)
-
-
-def _targets(sheet: Sheet, target: Column, decimal: Decimal | None) -> np.ndarray:
-    if target.kind == "number":
-        values = cells.values(sheet, target.name, "number", decimal)
-        return ((values - target.mean) / target.scale).astype(np.float32)
-    names, codes = numbered(cells.text(sheet, target.name))
-    if unknown := sorted(set(names) - set(target.categories)):
-        raise InputError(f"The run was not trained with the classes {some(unknown)}.")
-    return np.searchsorted(target.categories, names).astype(np.int32)[codes]
 
 
 def _times(sheet: Sheet, name: str | None, decimal: Decimal | None) -> np.ndarray | None:

@@ -34,6 +34,24 @@ class Column(NamedTuple):
     def width(self) -> int:
         return len(self.categories) if self.kind == "text" else 1 + self.has_gaps
 
+    def read(self, sheet: Sheet, decimal: Decimal | None) -> np.ndarray:
+        """As a target: class names, or values in their own units."""
+        if self.kind == "text":
+            return cells.labels(sheet, self.name).to_numpy()
+        return cells.values(sheet, self.name, "number", decimal)
+
+    def encoded(self, targets: np.ndarray) -> np.ndarray:
+        """Those targets as a learner sees them."""
+        if self.kind != "text":
+            return ((targets - self.mean) / self.scale).astype(np.float32)
+        codes = _codes(pl.Series(targets, dtype=pl.String), self.categories)
+        if unknown := sorted(set(targets[codes < 0])):
+            raise InputError(
+                f"{self.name!r} has the classes {some(unknown)}, but the model was trained with "
+                f"{some(self.categories, 10)}."
+            )
+        return codes.astype(np.int32)
+
 
 def fit_column(sheet: Sheet, name: str, kind: Kind, decimal: Decimal | None) -> Column:
     if kind == "text":
@@ -59,7 +77,9 @@ class TableFormat:
     task: str
     target: Column
     features: Sequence[Column]
-    decimal: Decimal | None = None  # For a file whose cells do not show theirs.
+    # Training's. The mark goes for a file with that separator, if its cells do not show their own.
+    separator: str | None = None
+    decimal: Decimal | None = None
 
     def inputs(self, sheet: Sheet, decimal: Decimal | None) -> np.ndarray:
         """Float32 `[rows, inputs]`: standardised numbers, and a 0 or 1 for each category."""
@@ -85,6 +105,8 @@ class TableFormat:
                 values = cells.values(sheet, column.name, column.kind, decimal)
                 if column.scale:
                     x[:, first] = _tamed(np.nan_to_num(values - column.mean) / column.scale)
+                    if lines := sheet.lines[np.abs(x[:, first]) > 2 * _FAR].tolist():
+                        log.warning("%r is far out of range in row %s.", column.name, some(lines))
                 if column.has_gaps:
                     x[:, first + 1] = np.isnan(values)
             first += column.width
@@ -95,15 +117,17 @@ class TableFormat:
             raise InputError(f"A table's targets go in its column {self.target.name!r}.")
         sheet, decimal = self._read(data, self.target.name)
         sheet = complete_rows(sheet, self.task, self.target, decimal)
-        if self.target.kind == "text":
-            targets = cells.text(sheet, self.target.name).to_numpy()
-        else:
-            targets = cells.values(sheet, self.target.name, "number", decimal)
-        return Rows(self.inputs(sheet, decimal), None, targets, cells.text(sheet, self.task))
+        targets = self.target.read(sheet, decimal)
+        return Rows(
+            self.inputs(sheet, decimal),
+            None,
+            targets,
+            cells.labels(sheet, self.task, are_tasks=True),
+        )
 
     def queries(self, data: Any) -> Iterator[Rows]:
         sheet, decimal = self._read(data)
-        tasks, columns = cells.text(sheet, self.task), sheet.cells
+        tasks, columns = cells.labels(sheet, self.task, are_tasks=True), sheet.cells
         if tasks.has_nulls():
             line = sheet.lines[tasks.is_null().arg_max() or 0]
             raise InputError(f"Row {line} of {sheet.name} has no {self.task!r}.")
@@ -122,17 +146,18 @@ class TableFormat:
         sheet.require(needed, "which the model was trained with")
         if not len(sheet.lines):
             raise InputError(f"{sheet.name} has a header, but no rows.")
-        default = self.decimal if sheet.separator != "," else None
-        return sheet, cells.decimal_mark(sheet, default)
+        numeric = [c.name for c in (*self.features, self.target) if c.kind == "number"]
+        shown = cells.decimal_mark(sheet, [name for name in numeric if name in sheet.cells])
+        return sheet, shown or (self.decimal if sheet.separator == self.separator else None)
 
 
 def complete_rows(sheet: Sheet, task: str, target: Column, decimal: Decimal | None) -> Sheet:
     """The rows that have a task and a target. The others are named in the log."""
-    keep = cells.text(sheet, task).is_not_null().to_numpy()
+    keep = cells.labels(sheet, task, are_tasks=True).is_not_null().to_numpy()
     _report(sheet, ~keep, task)
     sheet = sheet.where(keep)
     if target.kind == "text":
-        keep = cells.text(sheet, target.name).is_not_null().to_numpy()
+        keep = cells.labels(sheet, target.name).is_not_null().to_numpy()
     else:
         keep = ~np.isnan(cells.values(sheet, target.name, "number", decimal))
     _report(sheet, ~keep, target.name)

@@ -233,7 +233,7 @@ class Method:
             )
         self._check_targets(y)
         if not self._headless(y):
-            supervised.check_support(self._output_shape(x), y, self.network.loss is not None, ways)
+            supervised.check_support(self._output_shape(x), y, self.network.loss is not None)
         classes = np.arange(ways or y.max() + 1) if supervised.is_class(y) else None
         return self._fitted(meta, Episode(x, y, x[:0], y[:0], classes))
 

@@ -91,7 +91,7 @@ def check_outputs(shape: tuple[int, ...], task: Episode, own_loss: bool) -> None
         )
 
 
-def check_support(shape: tuple[int, ...], y: np.ndarray, own_loss: bool, ways: int | None) -> None:
+def check_support(shape: tuple[int, ...], y: np.ndarray, own_loss: bool) -> None:
     """Refuses targets, given for adaptation, that a model with outputs of this shape cannot fit."""
     are_logits = is_class(y) and y.shape == shape[:-1] and shape[-1] > 1
     if not (are_logits or own_loss or (not is_class(y) and y.size == np.prod(shape))):
@@ -99,12 +99,9 @@ def check_support(shape: tuple[int, ...], y: np.ndarray, own_loss: bool, ways: i
             f"Targets of type {y.dtype} and shape {list(y.shape)} do not fit outputs of shape "
             f"{list(shape)}. Give one target for each example, with classes as whole numbers."
         )
-    if are_logits and ways and ways > shape[-1]:
-        raise InputError(
-            f"The support has {ways} classes, but this learner's head is fixed at {shape[-1]}. "
-            f"Train with WAYS={ways}, or use protonet, r2d2, proto_maml or finetune."
-        )
     if are_logits and not 0 <= y.min() <= y.max() < shape[-1]:
         raise InputError(
-            f"Labels must run from 0 to {shape[-1] - 1}, but these run from {y.min()} to {y.max()}."
+            f"Labels must run from 0 to {shape[-1] - 1}, but run from {y.min()} to {y.max()}. "
+            f"This learner's head is fixed at {shape[-1]} classes. For more, train with more WAYS, "
+            "or use protonet, r2d2, proto_maml or finetune."
         )

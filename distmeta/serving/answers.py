@@ -1,7 +1,7 @@
 """Answers queries in blocks whose shape no query decides, so that none affects another."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -13,23 +13,21 @@ from distmeta.data.tasks import numbered
 from distmeta.errors import InputError
 from distmeta.learner import Learner, Meta
 
-Answer = Callable[[np.ndarray, pl.Series | None], np.ndarray]  # `(inputs, tasks) -> outputs`
-
 _BLOCK_VALUES = 2**19
 _BLOCK_ROWS = 256
 
 
 def one_task(
-    learner: Learner, meta: Meta, x: np.ndarray, y: np.ndarray, ways: int | None
-) -> Answer:
+    learner: Learner, meta: Meta, x: np.ndarray, y: np.ndarray
+) -> Callable[[np.ndarray], np.ndarray]:
     """Adapts at once."""
     assert learner.adapt
     with jax.default_matmul_precision("highest"):
-        adapted = learner.adapt(meta, x, y, ways)
+        adapted = learner.adapt(meta, x, y)
     # A block carries the support set along, which must not be most of the work.
     size = max(len(x), min(_BLOCK_VALUES // x[0].size, _BLOCK_ROWS))
 
-    def answer(queries: np.ndarray, tasks: pl.Series | None) -> np.ndarray:
+    def answer(queries: np.ndarray) -> np.ndarray:
         assert learner.predict
         with jax.default_matmul_precision("highest"):
             blocks = [
@@ -42,7 +40,7 @@ def one_task(
 
 def by_task(
     learner: Learner, meta: Meta, x: np.ndarray, y: np.ndarray, ways: int | None, tasks: pl.Series
-) -> Answer:
+) -> Callable[[np.ndarray, pl.Series | None], np.ndarray]:
     """Each query is answered from its own task's support. Tasks of one size run side by side."""
     names, task_of = numbered(tasks)
     support_rows, support_starts, sizes = _grouped(task_of, len(names))
@@ -55,11 +53,7 @@ def by_task(
         return learner.predict(learner.adapt(meta, x, y, ways), queries)
 
     def answer(queries: np.ndarray, tasks: pl.Series | None) -> np.ndarray:
-        if tasks is None:
-            raise InputError("The support names each example's task, so the queries must too.")
-        asked, asked_of = numbered(tasks)
-        if unknown := np.setdiff1d(asked, names).tolist():
-            raise InputError(f"These tasks have queries but no support rows: {some(unknown, 10)}.")
+        asked, asked_of = numbered(with_support(tasks, names.tolist()))
         rows, starts, counts = _grouped(np.searchsorted(names, asked)[asked_of], len(names))
 
         def of_size(size: int) -> tuple[np.ndarray, np.ndarray]:
@@ -89,6 +83,15 @@ def by_task(
         return outputs
 
     return answer
+
+
+def with_support(tasks: pl.Series | None, known: Sequence[str]) -> pl.Series:
+    """The queries' tasks, all of which must be among the support's."""
+    if tasks is None:
+        raise InputError("The support names each example's task, so the queries must too.")
+    if unknown := sorted(set(tasks.unique()) - set(known)):
+        raise InputError(f"These tasks have queries but no support rows: {some(unknown, 10)}.")
+    return tasks
 
 
 def _blocks(count: int, size: int) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Loads a trained model, adapts it to a user's examples, and answers their queries."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,14 +10,17 @@ import polars as pl
 from etils import epath
 
 from distmeta.backbone import Backbone
-from distmeta.data.array_format import as_names
-from distmeta.data.files import some
+from distmeta.data.array_format import ArrayFormat, as_names
 from distmeta.data.record import blank_episode, saved_format
 from distmeta.data.source import Episode, Format, Rows
+from distmeta.data.table_format import Column, TableFormat
+from distmeta.data.tasks import numbered
 from distmeta.errors import InputError
 from distmeta.learner import Learner, Meta
 from distmeta.runtime.arrays import unflatten
 from distmeta.serving import answers, stored
+
+Answer = Callable[[np.ndarray, pl.Series | None], pl.DataFrame]  # From inputs and their tasks.
 
 
 def load(path: epath.PathLike, learner: Learner | None = None) -> "Model":
@@ -75,86 +79,106 @@ class Model:
           targets: For a list or an array, each example's class name or value.
         """
         rows = self.format.support(support, targets)
-        x, classes = self.inputs(rows), None
-        assert rows.targets is not None
-        if self.episode.support_y.dtype.kind == "f":
-            y = self._values(rows.targets)
-        else:
-            classes, y = self._classes(as_names(rows.targets))
-        ways = None if classes is None else len(classes)
+        x, y = self.inputs(rows), rows.targets
+        assert y is not None
+        if isinstance(self.format, TableFormat):
+            return Adapted(self, self._for_table(self.format.target, x, y, rows.tasks))
         if rows.tasks is None:
-            return Adapted(self, classes, answers.one_task(self.learner, self.meta, x, y, ways))
-        answer = answers.by_task(self.learner, self.meta, x, y, ways, rows.tasks)
-        return Adapted(self, classes, answer)
+            return Adapted(self, self._for_one_task(x, y))
+        # Each task may have classes of its own.
+        own = {name: self._for_one_task(x[i], y[i]) for name, i in _by_name(rows.tasks).items()}
+
+        def answer(queries: np.ndarray, tasks: pl.Series | None) -> pl.DataFrame:
+            asked = _by_name(answers.with_support(tasks, list(own)))
+            parts = pl.concat(own[name](queries[i], None) for name, i in asked.items())
+            return parts[np.argsort(np.concatenate(list(asked.values())))]
+
+        return Adapted(self, answer)
 
     def inputs(self, rows: Rows) -> np.ndarray:
         x, like = rows.inputs, self.episode.support_x
         if self.backbone and like.ndim == 2:
             x = self.backbone.encode(x)
-        any_length = bool(getattr(self.format, "mean", ()))  # Signals.
-        if x.shape[1:] != like.shape[1:] and not any_length:
-            raise InputError(
-                f"The model takes inputs of shape {list(like.shape[1:])}, but these have "
-                f"{list(x.shape[1:])}."
-            )
+        are_signals = isinstance(self.format, ArrayFormat) and self.format.mean
+        if not are_signals:  # Those may have any length.
+            _check_shape(x, like, "training's")
         if like.dtype.kind != "f" and x.dtype.kind == "f":
             raise InputError(f"The model takes {like.dtype} inputs, but these are {x.dtype}.")
         return x.astype(like.dtype, copy=False)
 
-    @property
-    def units(self) -> tuple[float, float]:
-        target = getattr(self.format, "target", None)
-        return (target.mean, target.scale) if target else (0.0, 1.0)
+    def _for_one_task(self, x: np.ndarray, y: np.ndarray) -> Answer:
+        like, classes = self.episode.support_y, None
+        if like.dtype.kind != "f":
+            classes, y = np.unique(as_names(y), return_inverse=True)
+            if len(classes) < 2:
+                raise InputError(f"A support set needs two classes, but has only {classes[0]}.")
+        elif y.dtype.kind not in "biuf" or y[0].size != like[0].size or not np.isfinite(y).all():
+            raise InputError(f"Each target must be finite numbers of shape {list(like.shape[1:])}.")
+        y = y.astype(like.dtype).reshape(-1, *like.shape[1:])
+        run = answers.one_task(self.learner, self.meta, x, y)
 
-    def _values(self, targets: np.ndarray) -> np.ndarray:
-        shape = self.episode.support_y.shape[1:]
-        fits = targets.dtype.kind in "biuf" and targets[0].size == np.prod(shape)
-        if not (fits and np.isfinite(targets).all()):
-            raise InputError(f"Each target must be finite numbers of shape {list(shape)}.")
-        return ((targets - self.units[0]) / self.units[1]).astype(np.float32).reshape(-1, *shape)
+        def answer(queries: np.ndarray, tasks: pl.Series | None) -> pl.DataFrame:
+            _check_shape(queries, x, "the support's")
+            return _values(run(queries)) if classes is None else _labels(run(queries), classes)
 
-    def _classes(self, names: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The classes in the order of the outputs, and each example's number."""
-        if target := getattr(self.format, "target", None):
-            classes = np.array(target.categories)
-            if unknown := np.setdiff1d(names, classes).tolist():
-                raise InputError(
-                    f"The support has the classes {some(unknown)}, but the model was trained "
-                    f"with {some(target.categories, 10)}."
-                )
-        elif len(classes := np.unique(names)) < 2:
-            raise InputError(f"The support needs two classes or more, but has only {classes[0]}.")
-        return classes, np.searchsorted(classes, names).astype(np.int32)
+        return answer
+
+    def _for_table(self, target: Column, x: np.ndarray, y: np.ndarray, tasks: pl.Series) -> Answer:
+        classes = np.array(target.categories)
+        y = target.encoded(y)
+        run = answers.by_task(self.learner, self.meta, x, y, len(classes) or None, tasks)
+
+        def answer(queries: np.ndarray, tasks: pl.Series | None) -> pl.DataFrame:
+            if len(classes):
+                return _labels(run(queries, tasks), classes).rename({"label": "prediction"})
+            return _values(target.mean + target.scale * run(queries, tasks).astype(float))
+
+        return answer
 
 
 @dataclasses.dataclass(frozen=True)
 class Adapted:
     model: Model
-    classes: np.ndarray | None  # Their names.
-    answer: answers.Answer
+    answer: Answer
 
     def predict(self, queries: Any) -> pl.DataFrame:
         """A row for each query, as `distmeta predict` writes them. Takes what `adapt` does."""
-        return pl.concat(map(self._answered, self.model.format.queries(queries)))
+        if not (parts := list(map(self._answered, self.model.format.queries(queries)))):
+            raise InputError("There are no queries.")
+        return pl.concat(parts)
 
     def _answered(self, rows: Rows) -> pl.DataFrame:
-        outputs = self.answer(self.model.inputs(rows), rows.tasks).astype(float)
-        if not np.isfinite(outputs).all():
+        new = self.answer(self.model.inputs(rows), rows.tasks)
+        if not np.isfinite(new.select(pl.col(pl.Float64)).to_numpy()).all():
             raise InputError(
                 "Adaptation diverged, so these examples must be far from those of training. Check "
                 "their units."
             )
-        is_table = hasattr(self.model.format, "target")
-        if self.classes is None:
-            values = self.model.units[0] + self.model.units[1] * outputs.reshape(len(outputs), -1)
-            numbers = [""] if values.shape[1] == 1 else [f"_{i}" for i in range(values.shape[1])]
-            new = pl.DataFrame(values, [f"prediction{n}" for n in numbers], orient="row")
-        else:
-            outputs = outputs[:, : len(self.classes)]  # A fixed head may have outputs to spare.
-            odds = np.exp(outputs - outputs.max(1, keepdims=True)).sum(1)
-            label = "prediction" if is_table else "label"
-            new = pl.DataFrame({label: self.classes[outputs.argmax(1)], "probability": 1 / odds})
         if taken := [name for name in new.columns if name in rows.columns.columns]:
             raise InputError(f"The queries have a column {taken[0]!r} already. Rename it.")
         readable = ~pl.int_range(pl.len()).is_in(list(rows.faults))
         return rows.columns.hstack(new.select(pl.when(readable).then(pl.all()).name.keep()))
+
+
+def _labels(logits: np.ndarray, classes: np.ndarray) -> pl.DataFrame:
+    logits = logits[:, : len(classes)].astype(float)  # A fixed head may have outputs to spare.
+    odds = np.exp(logits - logits.max(1, keepdims=True)).sum(1)
+    return pl.DataFrame({"label": pl.Series(classes)[logits.argmax(1)], "probability": 1 / odds})
+
+
+def _values(outputs: np.ndarray) -> pl.DataFrame:
+    values = outputs.astype(float).reshape(len(outputs), -1)
+    numbers = [""] if values.shape[1] == 1 else [f"_{i}" for i in range(values.shape[1])]
+    return pl.DataFrame(values, [f"prediction{number}" for number in numbers], orient="row")
+
+
+def _by_name(tasks: pl.Series) -> dict[str, np.ndarray]:
+    names, task_of = numbered(tasks)
+    return {name: np.flatnonzero(task_of == i) for i, name in enumerate(names)}
+
+
+def _check_shape(x: np.ndarray, like: np.ndarray, whose: str) -> None:
+    if x.shape[1:] != like.shape[1:]:
+        raise InputError(
+            f"These inputs have shape {list(x.shape[1:])}, but {whose} have {list(like.shape[1:])}."
+        )

@@ -37,6 +37,7 @@ FORMS = {
     "CMYK": saved(PLAIN.convert("CMYK"), "jpeg", quality=98),
     "16-bit PNG": saved(Image.fromarray(GREY.astype(np.uint16) * 257), "png"),
     "16-bit TIFF": saved(Image.fromarray(GREY.astype(">u2") * np.uint16(257)), "tiff"),
+    "12 bits in 16": saved(Image.fromarray(GREY.astype(np.uint16) * 16), "png"),
     "float TIFF": saved(Image.fromarray(GREY / np.float32(255)), "tiff"),
     "WebP": saved(PLAIN, "webp", lossless=True),
     "large": saved(PLAIN.resize((1600, 900), Image.Resampling.NEAREST), "jpeg", quality=98),

@@ -87,8 +87,11 @@ def test_a_missing_validation_split_comes_out_of_training(tmp_path):
     assert (sorted(train + val), test) == (list(range(7)), [7, 8])
 
 
-def test_splits_that_share_their_classes_are_pooled(tmp_path, caplog):
-    write(tmp_path, lambda c, n: f"{'train' if n < 2 else 'test'}/{NAMES[c]}/{n}.png")
+@pytest.mark.parametrize("layout", ["{0}/{1}", "seg_{0}/seg_{0}/{1}", "data/{1}/{0} set"])
+def test_splits_that_share_their_classes_are_pooled(layout, tmp_path, caplog):
+    write(tmp_path, lambda c, n: layout.format("train" if n < 2 else "test", c) + f"/{n}.png")
+    (tmp_path / "docs").mkdir()
+    (tmp_path / "docs/preview.png").write_bytes(samples.flat_png(99, 0))
     source = distmeta.image_folder(tmp_path, SMALL, 8)
     assert sorted(np.concatenate(classes(source))) == list(range(9))
     assert (len(seen(source, "test")), "share classes" in caplog.text) == (12, True)
@@ -119,6 +122,16 @@ def test_all_that_is_left_out_is_named_on_every_run(tmp_path, caplog):
     assert used == {(c, n) for c, n in np.ndindex(9, 4) if c != 5}
     with pytest.raises(InputError, match="strict"):
         distmeta.image_folder(tmp_path, SMALL, 8, strict=True)
+
+
+def test_a_backup_or_earlier_answers_in_the_folder_change_nothing(tmp_path, caplog):
+    expected = classes(distmeta.image_folder(write(tmp_path), SMALL, 8))
+    (tmp_path / "answers.csv").write_text("file,label,probability\nc0/1.png,c1,0.5")
+    (tmp_path / "notes.csv").write_bytes("Größe".encode("cp1252"))
+    assert classes(distmeta.image_folder(tmp_path, SMALL, 8)) == expected
+    shutil.copytree(tmp_path / "c5", tmp_path / "backup/c5")
+    assert sorted(np.concatenate(classes(distmeta.image_folder(tmp_path, SMALL, 8)))) == [*range(9)]
+    assert "backup/c5/0.png: a copy of c5/0.png" in caplog.text
 
 
 def test_a_changed_file_is_noticed_even_with_its_old_size_and_date(tmp_path):

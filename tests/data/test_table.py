@@ -11,6 +11,7 @@ import distmeta
 from distmeta import InputError
 from distmeta.data import cells
 from distmeta.data.addresses import grid
+from distmeta.data.files import File
 from distmeta.data.spreadsheet import Sheet
 from distmeta.data.table_baselines import ridge_path
 from distmeta.data.tasks import row_sampler
@@ -89,6 +90,10 @@ def test_parquet_and_data_frames_are_the_same_table(read, tmp_path):
         (with_cell(400, 3, "old, worn"), {}, "6 cells in line 401"),
         (with_cell(40, 1, "2030-13-01"), {}, "Row 41 .* not a time"),
         (with_cell(40, 1, ""), {"time_column": "day"}, "no 'day': 41"),
+        (with_cell(40, 3, '"old').replace("\nd5,", '"\nd5,', 1), {}, "quote in row 41"),
+        (with_cell(40, 3, '2" pipe'), {}, "quote in line 41"),
+        ("," + CLEAN.replace("\nd", "\n0,d"), {"task_column": None, "target_column": None}, "heat"),
+        (CLEAN.replace("\n", " kg\n"), {"target_column": "load kg"}, "without units"),
         (with_cell(0, 2, "age"), {}, "two columns called 'age'"),
         (with_cell(40, 3, '"old'), {}, "quote that is not closed"),
         (
@@ -117,8 +122,29 @@ def test_numbers_read_alike_in_every_locale(cents, thousands):
     mark = "." if thousands in ",'" else ","
     texts = [f"{n / 100:_.2f}".replace(".", mark).replace("_", thousands) for n in cents]
     sheet = Sheet("t", pl.DataFrame({"x": [*texts, "n/a", None]}), np.arange(len(texts) + 2), ";")
-    found = cells.values(sheet, "x", cells.kind_of(sheet, "x"), cells.decimal_mark(sheet, None))
+    found = cells.values(sheet, "x", cells.kind_of(sheet, "x"), cells.decimal_mark(sheet, "x"))
     np.testing.assert_array_equal(found, [*np.divide(cents, 100), np.nan, np.nan])
+
+
+def test_only_columns_of_numbers_show_the_decimal_mark(read):
+    text = "device;version;x;load\n" + "".join(f"{i % 3};2.3;{i};1,{100 + i}\n" for i in range(60))
+    with pytest.raises(InputError, match="decimals or thousands"):
+        read(text, text_columns=["version"])
+    assert read(text, decimal=",").format.target.mean == pytest.approx(1.13, abs=0.01)
+    queries = (
+        pl.read_csv(CLEAN.encode())[:1, :4]
+        .with_columns(heat=pl.lit("1,234"))
+        .write_csv(separator=";")
+    )
+    with pytest.raises(InputError, match="decimals or thousands"):
+        next(read(CLEAN).format.queries(File(("q.csv",), (0,), queries.encode)))
+
+
+def test_classes_and_tasks_may_be_written_as_pandas_and_r_do(read):
+    rows = "".join(f"{i % 4},{i},{i % 3 % 2}.0\n" for i in range(80))
+    source = read(f"device,x,load\n{rows}NA,1,1.0\n1,1,NA\n")
+    assert source.format.target.categories == ["0", "1"]
+    assert sorted(sum(source.members.values(), [])) == list("0123")  # noqa: RUF017
 
 
 def test_scaling_knows_only_the_training_tasks(read):

@@ -165,8 +165,9 @@ def test_what_cannot_be_answered_is_explained(table_run, command, predict, tmp_p
         ([[*header[:4], "prediction"], query[0]], "'prediction' already"),
     ):
         assert message in predict(table_run, known, samples.write_rows(tmp_path / "q.csv", rows))[1]
-    options = "--support", known, "--query", tmp_path / "q.csv", "--out", known
-    assert "overwrite the input" in command("predict", table_run, *options)[2]
+    options = "--query", tmp_path / "q.csv", "--out", known
+    for support in (known, tmp_path):
+        assert "would overwrite" in command("predict", table_run, "--support", support, *options)[2]
 
 
 @pytest.mark.parametrize("learner", ["r2d2", "maml"])
@@ -197,3 +198,9 @@ def test_a_fixed_head_takes_fewer_classes_but_not_more(tmp_path):
     assert model.adapt(x[:8], y[:8] + 10).predict(x[[4, 0]])["label"].to_list() == ["11", "10"]
     with pytest.raises(InputError, match="fixed at 3"):
         model.adapt(x[:16], y[:16])
+
+    # In an .npz file, each task has classes of its own.
+    np.savez(tmp_path / "support.npz", x=x[:16], y=y[:16], task=y[:16] // 2)
+    np.savez(tmp_path / "query.npz", x=x[[12, 0, 8]], task=[1, 0, 1])
+    answers = model.adapt(tmp_path / "support.npz").predict(tmp_path / "query.npz")
+    assert answers["label"].to_list() == ["3", "0", "2"]
