@@ -15,7 +15,10 @@ Kind = Literal["number", "time", "text"]
 # In a column of text these are ordinary words: NA may be North America.
 _MISSING = r"(?i)^(n/?a|nan|nat|null|none|\?|\.|-+|#[a-z/0]+[!?]?)$"
 _ISO_DATE = r"^\d{4}-\d\d-\d\d"
-_OTHER_DATE = r"^(\d{1,2}[./-]\d{1,2}[./-]\d{2,4}|\d{4}[./]\d{1,2}[./]\d{1,2})( |$)"
+_OTHER_DATE = (
+    r"^(\d{1,2}[./-]\d{1,2}[./-]\d{2,4}|\d{4}[./]\d{1,2}[./]\d{1,2}"
+    r"|(\d{1,2}\.?[ -]\pL{3,9}\.?|\pL{3,9} \d{1,2},)[ -]\d{2,4})( |$)"
+)
 _NO_LABEL = r"^(NA|#?N/A|NaN|nan|NULL|null|\?)$"  # As R, pandas and spreadsheets write a gap.
 _SAMPLE = 5000
 _FEW = 20  # So many distinct texts are categories, even if they begin with digits.
@@ -159,7 +162,7 @@ def _undecorated(cells: pl.Series) -> pl.Series:
     """Without currency signs, or the spaces and apostrophes that some put between thousands."""
     plain = cells.str.replace_all(r"[\s'\u2019](\d{3})\b", "${1}")
     plain = plain.str.replace_all(r"\s*\p{Sc}\s*|\s+(%)", "${1}")
-    return plain.str.replace("\u2212", "-", literal=True)
+    return plain.str.replace(r"^(?:\u2212(.*)|\((.*)\))$", "-${1}${2}")  # Accountants write (1).
 
 
 def _sample(column: pl.Series) -> pl.Series:

@@ -82,8 +82,10 @@ def table(
     target = Column(target_column, kinds.pop(target_column))
     sheet = complete_rows(sheet, task_column, target, mark)
     names, task_of = numbered(cells.labels(sheet, task_column, are_tasks=True))
-    split = split_by_seed(names, shares, seed, at_least=1)
-    pools = _pools(split, names, np.bincount(task_of), shots, train_shots or shots)
+    sizes = np.bincount(task_of)
+    # A lone row, such as a total, is never of use, and must not change the split.
+    split = split_by_seed(names[sizes > 1], shares, seed, at_least=1)
+    pools = _pools(split, names, sizes, shots, train_shots or shots)
     training = sheet.where(np.isin(task_of, pools["train"]))
     fitted = TableFormat(
         task_column,
@@ -137,11 +139,12 @@ def _pools(
     split: ClassSplit, names: np.ndarray, sizes: np.ndarray, shots: int, train_shots: int
 ) -> dict[str, np.ndarray]:
     """Each split's tasks that have a row to spare for a query."""
-    if len(names) < 3:
+    if (count := np.sum(sizes > 1)) < 3:
         raise InputError(
-            f"Each of the three splits needs a task, but TASK_COLUMN has only {len(names)} values."
+            f"Each of the three splits needs a task, but only {count} values of TASK_COLUMN have "
+            "more than one row."
         )
-    pools, small = {}, []
+    pools, small = {}, [f"{name} (1)" for name in names[sizes == 1]]
     for part in SPLITS:
         tasks = np.searchsorted(names, sorted(split.classes[part]))
         needed = 1 + (max(shots, train_shots) if part == "train" else shots)

@@ -1,5 +1,6 @@
 import dataclasses
 import logging
+import re
 
 import numpy as np
 import polars as pl
@@ -60,6 +61,7 @@ SAVED = {
     "row numbers": "".join(f"{i or ''},{line}\n" for i, line in enumerate(CLEAN.splitlines())),
     "thousands": "".join(map(with_thousands, ROWS)),
     "times": CLEAN.replace("01-03", "01-03 00:00").replace("01-04", "01-04T01:00:00+01:00"),
+    "negatives in brackets": re.sub(r",-([\d.]+)", r",(\1)", CLEAN),
     "upper case": CLEAN.replace("old", "OLD"),
 }
 
@@ -94,6 +96,7 @@ def test_parquet_and_data_frames_are_the_same_table(read, tmp_path):
         (with_cell(40, 3, '2" pipe'), {}, "quote in line 41"),
         ("," + CLEAN.replace("\nd", "\n0,d"), {"task_column": None, "target_column": None}, "heat"),
         (CLEAN.replace("\n", " kg\n"), {"target_column": "load kg"}, "without units"),
+        (CLEAN.replace("2030-01-", "5 Jan 20"), {}, "YYYY"),
         (with_cell(0, 2, "age"), {}, "two columns called 'age'"),
         (with_cell(40, 3, '"old'), {}, "quote that is not closed"),
         (
