@@ -21,6 +21,7 @@ HEADER = (
     "| Recipe | Protocol | Score | Time | Devices | Published | Source |\n"
     "| --- | --- | ---: | ---: | --- | ---: | --- |\n"
 )
+OWN_DATA = ("folder_", "signal_", "table_")  # These have no data set, and so no row.
 NOT_RUN = ["", "not run to the end", "", ""]
 
 FINN, SNELL = "Finn et al. 2017", "Snell et al. 2017"
@@ -97,7 +98,7 @@ def measured(workdir: Path) -> list[str]:
 
 
 def updated(page: str, new: dict[str, list[str]]) -> str:
-    """The page with a row for every shipped recipe: its new figures, or else its old ones."""
+    """The page with a row for each shipped recipe: its new figures, or else its old ones."""
     before, _, rest = page.partition(HEADER)
     table = re.match(r"(\|.*\n)*", rest)[0]
     cells = ([cell.strip() for cell in line.split("|")] for line in table.splitlines())
@@ -105,6 +106,7 @@ def updated(page: str, new: dict[str, list[str]]) -> str:
     rows = (
         [f"`{recipe}`", *figures.get(recipe, NOT_RUN), *PUBLISHED.get(recipe, ("", ""))]
         for recipe in shipped()
+        if not recipe.startswith(OWN_DATA)
     )
     lines = "".join(f"| {' | '.join(row)} |\n" for row in rows)
     return before + HEADER + lines + rest.removeprefix(table)

@@ -70,7 +70,11 @@ def _experiment() -> Experiment:
     data = bindings.built("data")
     if getattr(data, "outputs", None):  # Only the data knows how many classes a table has.
         gin.bind_parameter("%OUTPUTS", data.outputs)
-    return gin.get_configurable(ROOT)(data=data)
+    # Gin would build the data again, even though it is given.
+    reference = bindings.table()["", ROOT].pop("data")
+    experiment = gin.get_configurable(ROOT)(data=data)
+    bindings.table()["", ROOT]["data"] = reference
+    return experiment
 
 
 @functools.cache

@@ -129,6 +129,12 @@ def test_an_export_is_never_overwritten_and_damage_shows(table_run, command, tmp
     assert command("export", tmp_path, tmp_path / "other")[0] == 2
 
 
+def test_a_table_is_read_once(command, table_path, tmp_path):
+    settings = overrides(TASK_COLUMN="device", TARGET_COLUMN="load")
+    options = "--data", table_path, "--workdir", tmp_path, "--dry-run"
+    assert command("train", "table_r2d2", *settings, *options)[2].count("Tasks: 18 train") == 1
+
+
 def new_devices():
     """Each has 6 or 7 rows of support."""
     header, *rows = samples.table_rows(4, seed=1)
