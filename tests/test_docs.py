@@ -76,7 +76,7 @@ def test_the_table_of_macros_is_current(column, recipe, monkeypatch):
         for row in rows
         if row[column].strip()
     }
-    monkeypatch.setattr(gin, "get_configurable", lambda name: lambda: None)  # Read no data.
+    monkeypatch.setattr("distmeta.config.load._experiment", lambda: None)  # Read no data.
     load([recipes.find(recipe)])
     assert listed == {name: bindings.expand(gin.query_parameter(f"%{name}")) for name in listed}
 

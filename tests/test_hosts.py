@@ -94,7 +94,7 @@ def test_hosts_prepare_one_cache_safely_and_notice_other_data(tmp_path, monkeypa
     (lists / "train.txt").write_text("\n".join(samples.CIFAR_CLASSES[:7]))
     statuses, log = run_hosts(tmp_path, options, hosts=3, second_host=[f"--data={other}"])
     assert (statuses, log.count("Hosts 0 and 2 differ"), "data.digest" in log) == ([2] * 3, 3, True)
-    assert len(list(tmp_path.glob("cache/images/*/pixels.npy"))) == 2
+    assert len(list(tmp_path.glob("cache/images/*/inputs.npy"))) == 2
 
 
 @pytest.mark.parametrize(("fault", "message"), [("crash", "a bug in"), ("hang", "Timeout (")])
