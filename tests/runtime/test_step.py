@@ -50,7 +50,7 @@ def task_by_task():
         jax.value_and_grad(lambda p, t: contribute(distmeta.Meta(p), (), t, jax.random.key(0))[0])
     )
     tasks = experiment.data.sample(grid(0, "train", np.zeros(1, int), np.arange(5)))
-    each = [one(params, distmeta.Episode(*task)) for task in zip(*tasks, strict=True)]
+    each = [one(params, distmeta.Episode(*task)) for task in zip(*tasks[:4], strict=True)]
     return jax.tree.map(lambda *x: np.mean(x, 0), *each)
 
 
