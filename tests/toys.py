@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 
 import distmeta
 from distmeta import Meta, Objective, Outcome
@@ -67,9 +68,16 @@ def two_objectives(**changes):
     return distmeta.Learner(**parts | changes)
 
 
+def first_devices(count):
+    """A CPU is split into eight, but an accelerator may have fewer than a test needs."""
+    if count and count > jax.device_count():
+        pytest.skip(f"needs {count} devices")
+    return jax.devices()[:count]
+
+
 def take_steps(experiment, ends, devices=None, start=None):
     """The portable state and the last tallies after dispatches that stop at each of `ends`."""
-    plan = make_plan(experiment, jax.devices()[:devices])
+    plan = make_plan(experiment, first_devices(devices))
     steps = lower_steps(plan).compile()
     state = plan.initial_state() if start is None else plan.placed(start)
     for end in ends:

@@ -93,7 +93,8 @@ def test_mixed_mode_keeps_no_activations_and_imaml_no_steps():
         temporary_bytes(distmeta.maml, InnerLoop(steps=100, mode=mode), **small)
         for mode in ("mixed", "reverse")
     )
-    assert mixed < reverse / 10
+    fixed = temporary_bytes(distmeta.maml, InnerLoop(steps=1), **small)  # A GPU's scratch space.
+    assert mixed - fixed < (reverse - fixed) / 10
     short, long = (temporary_bytes(distmeta.imaml, InnerLoop(steps=n), **small) for n in (5, 1000))
     assert long < short + 8 * 1000  # Each step's number.
 

@@ -29,7 +29,7 @@ def conv_experiment(**changes):
 
 
 def compiled(experiment, devices):
-    return lower_steps(make_plan(experiment, jax.devices()[:devices])).compile()
+    return lower_steps(make_plan(experiment, toys.first_devices(devices))).compile()
 
 
 @given(st.integers(1, 8), st.integers(1, 100), st.integers(1, 20))
@@ -68,7 +68,7 @@ def test_loss_and_gradient_do_not_depend_on_the_mesh(task_by_task, devices, chun
 def test_memory_does_not_grow_with_the_batch():
     def temporary(tasks):
         learner = distmeta.maml(distmeta.MLP(1, (300, 300)))
-        program = compiled(toys.experiment(learner=learner, tasks=tasks), devices=1)
+        program = compiled(toys.experiment(learner=learner, tasks=tasks, chunk=1), devices=1)
         return program.memory_analysis().temp_size_in_bytes
 
     assert temporary(64) < 1.05 * temporary(4)

@@ -22,10 +22,11 @@ def run_workload(label: str, names: list[str], seconds: float, rounds: int) -> d
     with new_process() as process:
         problem = workload, initial_weights(workload), random_batch(workload, seed=0)
         expected, step_seconds = process.submit(ours.first_step, *problem).result()
+        platform = process.submit(ours.platform).result()
 
     rates: dict[str, float] = {}
     fastest, kept = None, new_process()
-    for variant in peers.variants(names, workload):
+    for variant in peers.variants(names, workload, platform):
         process = new_process()
         error = process.submit(peers.check, variant, expected).result()
         rate = process.submit(peers.tasks_per_second, variant, seconds).result()

@@ -38,6 +38,12 @@ def on_fixed_batch(workload: Workload, batch: Batch, **loop: Any) -> "distmeta.E
     return distmeta.Experiment(learner, data, optimizer, steps=1, tasks=workload.tasks)
 
 
+def platform() -> str:
+    import jax
+
+    return jax.default_backend()
+
+
 def first_step(workload: Workload, weights: Weights, batch: Batch) -> tuple[Weights, float]:
     """The meta-gradient that the compiled step hands to its optimizer, and a step's rough time."""
     # Not at the top, as the peers' processes import this module too.

@@ -23,7 +23,7 @@ class Variant(NamedTuple):
         return self.name + ", channels last" * self.channels_last
 
 
-def variants(names: list[str], workload: Workload) -> Iterator[Variant]:
+def variants(names: list[str], workload: Workload, platform: str) -> Iterator[Variant]:
     """Each peer that applies, in each memory layout. A peer is credited with its better one."""
     applies = {"PyTorch", "torch.compile", JAX}
     if workload.learner == "maml":
@@ -31,9 +31,13 @@ def variants(names: list[str], workload: Workload) -> Iterator[Variant]:
     if workload.inner_steps > 1:
         # Vectorised convolutions take many minutes to compile, and lose to a loop on big tasks.
         applies -= {"torch.compile(vmap)"}
+    one_layout = {JAX}
+    if platform != "cpu":
+        # On CUDA, PyTorch's backward pass refuses channels-last under vmap.
+        one_layout |= {"torch.func", "torch.compile(vmap)"}
     for name in filter(applies.__contains__, names):
         yield Variant(name, workload, channels_last=False)
-        if workload.pool and name != JAX:
+        if workload.pool and name not in one_layout:
             yield Variant(name, workload, channels_last=True)
 
 
