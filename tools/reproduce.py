@@ -31,7 +31,6 @@ PUBLISHED = {
     "sinusoid_maml": ("0.35", FINN),
     "sinusoid_finetune": ("2.19", FINN),
     "omniglot_maml": ("98.7 ± 0.4%", FINN),
-    "omniglot_maml_long": ("98.7 ± 0.4%", FINN),
     "omniglot_maml_paper": ("98.7 ± 0.4%", FINN),
     "omniglot_maml_paper_20_way": ("95.8 ± 0.3%", FINN),
     "omniglot_fomaml": ("98.3 ± 0.5%", NICHOL),

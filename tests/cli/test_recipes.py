@@ -35,9 +35,7 @@ def test_each_recipe_runs_and_its_saved_config_means_the_same(recipe, command, t
         sizes = {"WAYS": 2, "TRAIN_WAYS": 2, "QUERIES": 1, "TRAIN_SHOTS": 2, "TRAIN_QUERIES": 1}
         model = overrides(FILTERS=2) if recipe in WITH_OWN_MODEL else ["models/mlp.gin"]
         options = [*model, *SHORT, "--data", data, *overrides(**sizes, IMAGE_SIZE=16)]
-        if recipe.startswith(
-            ("omniglot_maml_long", "omniglot_maml_paper", "omniglot_reptile_paper")
-        ):
+        if recipe.startswith(("omniglot_maml_paper", "omniglot_reptile_paper")):
             options += ["-p", "omniglot.shares=(1, 1, 1)"]
         options += overrides(DATASET="things") if recipe.startswith("tfds") else []
     status, out, _ = command("train", recipe, *options, "--workdir", tmp_path)
