@@ -72,6 +72,23 @@ def test_r2d2_follows_the_papers_equations(task):
     assert "log_penalty" not in first_meta(fixed, task).params
 
 
+@pytest.mark.parametrize(
+    "task", [TASK._replace(support_y=TASK.support_y % 2), tasks.values()], ids=["classes", "values"]
+)
+def test_shared_targets_pull_towards_learned_weights_even_for_an_absent_class(task):
+    learner = distmeta.r2d2(MODEL, penalty=0.3, learn_penalty=False, shared_targets=True)
+    meta, m = random_meta(learner, task), len(task.support_y)
+    x, queries = (np.c_[features(meta.params, x), np.ones(len(x))] for x in task[:3:2])
+    y, scale, ways = task.support_y, 1, None
+    if task.classes is not None:
+        y, scale, ways = np.eye(3)[y], np.exp(meta.params["log_scale"]), 3
+    pull = 0.3 * m * np.eye(x.shape[1])
+    weights = np.linalg.solve(x.T @ x + pull, x.T @ y + pull @ meta.params["prior"])
+    adapted = learner.adapt(meta, task.support_x, task.support_y, ways)
+    assert_close(learner.predict(adapted, task.query_x), scale * queries @ weights, 1e-4)
+    assert gradient(learner, meta, task)["prior"].any()
+
+
 def textbook_loss(params, head, steps, adapt_body):
     """Gradient descent at rate 0.1 on a body and a head, with the features computed each time."""
 

@@ -73,6 +73,17 @@ def test_a_step_sees_only_its_minibatch():
     assert sorted(learner.predict(learner.adapt(meta, x, y), x).ravel()) == [0, 1, 1, 1]
 
 
+@pytest.mark.parametrize(("target", "moved"), [(10.0, 0.25), (0.5, 0.125), (0.0, 0.0)])
+def test_only_a_gradient_above_clip_norm_is_shortened(target, moved):
+    """Each of the four weights has the gradient `-target / 2`, so the norm is `target`."""
+    x, y = np.eye(4, dtype="f"), np.full((4, 1), target, "f")
+    learner = distmeta.maml(nn.Dense(1, use_bias=False), InnerLoop(0.5, 1, clip_norm=1.0))
+    meta = distmeta.Meta({"model": {"kernel": 0 * y}})
+    assert_close(learner.predict(learner.adapt(meta, x, y), x), np.full((4, 1), moved))
+    found = gradient(learner, meta, distmeta.Episode(x, y, x, y))
+    assert np.isfinite(found["model"]["kernel"]).all()
+
+
 def temporary_bytes(make, inner, model, task):
     learner = make(Network(model, transductive=True), inner)
     function = loss_of(learner, task)
