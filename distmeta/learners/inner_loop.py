@@ -15,7 +15,7 @@ from distmeta.gradients.unrolled import Mode, unroll
 from distmeta.learner import PyTree
 from distmeta.learners.few_shot import Fit, Observe, Problem
 from distmeta.learners.roles import either, sparing
-from distmeta.optimizers.inner import clip, differentiable
+from distmeta.optimizers.inner import differentiable
 from distmeta.optimizers.outer import Alias
 
 # A user's own adaptation: `(weights, apply, loss, x, y) -> weights`, where `apply(weights, x)`
@@ -66,7 +66,9 @@ class InnerLoop:
 
     def at(self, rate: float) -> optax.GradientTransformation:
         optimizer = self.optimizer if self._is_finished else (self.optimizer or optax.sgd)(rate)
-        return optax.chain(clip(self.clip_norm), optimizer) if self.clip_norm else optimizer
+        if self.clip_norm is None:
+            return optimizer
+        return optax.chain(optax.clip_by_global_norm(self.clip_norm), optimizer)
 
     @property
     def _is_finished(self) -> bool:

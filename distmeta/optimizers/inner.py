@@ -27,16 +27,6 @@ def differentiable(optimizer: optax.GradientTransformation) -> optax.GradientTra
     return optax.GradientTransformation(optimizer.init, update)
 
 
-def clip(norm: float) -> optax.GradientTransformation:
-    """Like optax's, whose derivative is NaN at a gradient of zero."""
-
-    def clipped(gradient: PyTree, params: PyTree) -> PyTree:
-        squared = jnp.maximum(optax.tree.norm(gradient, squared=True), norm**2)
-        return optax.tree.scale(norm * jax.lax.rsqrt(squared), gradient)
-
-    return optax.stateless(clipped)
-
-
 def scale_by_rates(rates: Callable[[jax.Array], PyTree]) -> optax.GradientTransformation:
     """Multiplies the updates of step `i` by `rates(i)`, a tree like the weights."""
 
