@@ -30,8 +30,14 @@ def outer_optimizer(
         clip = optax.clip_by_global_norm(clip_norm) if clip_norm else optax.identity()
         return optax.chain(clip, method(learning_rate))
 
-    if callable(rate) and callable(rate(0)):
-        raise InputError("SCHEDULE names a function that makes a schedule. Call it, by adding ().")
+    def check_schedule() -> None:
+        if callable(rate) and callable(rate(0)):
+            raise InputError(
+                "SCHEDULE names a function that makes a schedule. Call it, by adding ()."
+            )
+
+    # To compute anything would start JAX before the number of CPU devices is chosen.
+    jax.eval_shape(check_schedule)
     check("What OPTIMIZER returns", method(1.0), optax.GradientTransformation)
     return optax.inject_hyperparams(at, hyperparam_dtype=jnp.float32)(rate)
 

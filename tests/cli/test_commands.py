@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -202,3 +203,10 @@ def test_recipes_are_listed_without_loading_jax():
     listing = subprocess.run(command, capture_output=True, text=True, check=True)
     assert [line.split()[0] for line in listing.stdout.splitlines()] == list(shipped())
     assert " jax\n" not in listing.stderr
+
+
+def test_each_core_becomes_a_device_unless_there_are_fewer_tasks(tmp_path):
+    command = [sys.executable, "-m", "distmeta", "train", "sinusoid_maml", "--dry-run"]
+    command += ["--workdir", tmp_path, "-p", "TASKS=2"]
+    output = subprocess.check_output(command, text=True, env=os.environ | {"JAX_PLATFORMS": "cpu"})
+    assert f"hosts x devices = 1 x {min(2, len(os.sched_getaffinity(0)))} " in output
