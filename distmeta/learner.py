@@ -5,12 +5,14 @@ Every function is pure and sees one task. The loop adds batching, devices and ch
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
+import numpy as np
 
 PyTree = Any
 Metrics = dict[str, jax.Array]
+Scores = dict[str, np.ndarray]  # By metric: `[episodes]`, or `[episodes, inner steps + 1]`.
 
 
 class Meta(NamedTuple):
@@ -48,6 +50,24 @@ class Objective:
     trains: Callable[[PyTree], PyTree] = lambda params: jax.tree.map(lambda _: True, params)
 
 
+Evaluate = Callable[[Meta, PyTree, jax.Array], Metrics]
+
+
+class Scorer(Protocol):
+    def __call__(self, evaluate: Evaluate, meta: Meta, tuning: int | None = None) -> Scores:
+        """Scores the episodes of the result or, to tune on, so many validation episodes."""
+
+
+Baselines = Callable[[Meta, Scorer], Mapping[str, Scores]]
+
+
+class Variant(NamedTuple):
+    """A further test, such as on a wider network. Its parts are like the learner's."""
+
+    evaluate: Evaluate
+    baselines: Baselines = lambda meta, score: {}
+
+
 def accuracy_or_loss(means: Mapping[str, float]) -> float:
     return means["accuracy"] if "accuracy" in means else -means["loss"]
 
@@ -62,6 +82,8 @@ class Learner:
       evaluate: `(meta, task, key) -> metrics` on a held-out task. A metric is a scalar, or a
         vector with an entry for each inner step from step 0, the last being the score.
       untrained: Baselines by name. Each is like `evaluate`, and sees what `init` made.
+      baselines: `(meta, scorer) ->` the scores of other methods, by name.
+      variants: Further tests, by name. They play no part in validation.
       frozen: `(meta.params, task) ->` a tree of booleans that marks what no objective updates.
       check: `(task) ->` raises `InputError` if the method cannot take such tasks. It sees one
         from training and one that is held out, in NumPy, before anything else.
@@ -74,14 +96,15 @@ class Learner:
       protocol: How held-out tasks are scored, as results name it.
       settings: Plain values that must not change when a run is resumed.
       learned: Those of them that only give the first value of a meta-parameter.
+      record: Plain values that are saved with the model, so that it can be used with no config.
     """
 
     init: Callable[[jax.Array, PyTree], Meta]
     objectives: Mapping[str, Objective]
-    evaluate: Callable[[Meta, PyTree, jax.Array], Metrics]
-    untrained: Mapping[str, Callable[[Meta, PyTree, jax.Array], Metrics]] = dataclasses.field(
-        default_factory=dict
-    )
+    evaluate: Evaluate
+    untrained: Mapping[str, Evaluate] = dataclasses.field(default_factory=dict)
+    baselines: Baselines = lambda meta, score: {}
+    variants: Mapping[str, Variant] = dataclasses.field(default_factory=dict)
     frozen: Callable[[PyTree, PyTree], PyTree] = lambda params, task: jax.tree.map(
         lambda _: False, params
     )
@@ -94,3 +117,4 @@ class Learner:
     protocol: str = "inductive"
     settings: Mapping[str, object] = dataclasses.field(default_factory=dict)
     learned: Sequence[str] = ()
+    record: Mapping[str, object] = dataclasses.field(default_factory=dict)

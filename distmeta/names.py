@@ -2,10 +2,26 @@
 
 import fnmatch
 from collections.abc import Collection, Sequence
+from typing import Any
+
+import jax
 
 from distmeta.errors import InputError
 
 Path = tuple[str, ...]
+
+
+def by_path(tree: Any) -> dict[Path, Any]:
+    """The leaves of any pytree, in order. A bare array goes by the name "params"."""
+    return {
+        tuple((jax.tree_util.keystr(path, simple=True, separator="/") or "params").split("/")): x
+        for path, x in jax.tree.leaves_with_path(tree)
+    }
+
+
+def marked(marks: Any, tree: Any) -> Any:
+    """`tree` with None for the leaves whose mark is False."""
+    return jax.tree.map(lambda keep, x: x if keep else None, marks, tree)
 
 
 def matches(pattern: str, path: Path) -> bool:

@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -17,7 +18,7 @@ from distmeta.data.record import saved_format
 from distmeta.data.source import SPLITS, Source
 from distmeta.errors import InputError
 from distmeta.experiment import Experiment
-from distmeta.learner import Meta
+from distmeta.learner import Evaluate, Meta, Scores
 from distmeta.runtime import hosts, run_directory
 from distmeta.runtime.arrays import sha256, unflatten
 from distmeta.runtime.checkpoints import Checkpoints
@@ -119,24 +120,36 @@ def score(
     if latest is None or best is None:
         raise InputError("The run has no intact checkpoint yet. Train it first.")
     meta = unflatten(best[1].arrays, plan.abstract_state.meta, "meta.")
-    scores = evaluator(to_devices(meta, plan.abstract_state.meta), split, episodes, between_batches)
+    placed, learner = to_devices(meta, plan.abstract_state.meta), experiment.learner
+    evaluator_of = functools.cache(functools.partial(Evaluator, plan))
+
+    def scorer(evaluate: Evaluate, meta: Meta, tuning: int | None = None) -> Scores:
+        where = ("val", tuning) if tuning else (split, episodes)
+        return evaluator_of(evaluate)(meta, *where, between_batches)
+
+    scores = evaluator(placed, split, episodes, between_batches)
+    baselines = {**learner.baselines(placed, scorer)}
+    if experiment.data.against_untrained:
+        initial = plan.initial_meta()
+        baselines |= {name: scorer(each, initial) for name, each in learner.untrained.items()}
+    baselines |= _of_the_data(experiment.data, split, episodes, between_batches)
     last_params = {k: x for k, x in latest[1].arrays.items() if k.startswith("meta.params")}
     result = {
         "step": best[0],
         "split": split,
         "episodes": episodes,
-        "protocol": experiment.learner.protocol,
+        "protocol": learner.protocol,
         "data": experiment.data.name,
         "class_split": experiment.data.split_name,
-        "metrics": intervals(scores),
-        "by_inner_step": {
-            name: list(map(interval, x.T)) for name, x in scores.items() if x.ndim > 1
-        },
+        **_compared(scores, baselines),
         "by_source": {
             part: {"episodes": len(next(iter(own.values()))), "metrics": intervals(own)}
             for part, own in by_source(experiment.data, split, scores).items()
         },
-        "baselines": _baselines(plan, split, episodes, between_batches),
+        "variants": {
+            name: _compared(scorer(variant.evaluate, placed), variant.baselines(placed, scorer))
+            for name, variant in learner.variants.items()
+        },
         "last_step": latest[0],
         "train_seconds": latest[1].train_seconds,
         "params_sha256": sha256(last_params),
@@ -144,22 +157,32 @@ def score(
     return Run(meta, result)
 
 
-def _baselines(
-    plan: Plan, split: str, episodes: int, between_batches: Callable[[], object]
-) -> dict[str, Any]:
-    data, scores = plan.experiment.data, {}
-    if data.against_untrained:
-        meta = plan.initial_meta()
-        for name, baseline in plan.experiment.learner.untrained.items():
-            scores[name] = Evaluator(plan, baseline)(meta, split, episodes, between_batches)
-    if data.baselines:
-        batches = []
-        for indices in np.array_split(np.arange(episodes), -(-episodes // _BASELINE_BATCH)):
-            tasks = data.sample(grid(data.seed, split, np.zeros(1, int), indices))
-            batches.append(data.baselines(tasks))
-            between_batches()
-        scores |= jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
-    return {name: intervals(each) for name, each in scores.items()}
+def _compared(scores: Scores, baselines: Mapping[str, Scores]) -> dict[str, Any]:
+    def curves(scores: Scores) -> dict[str, list]:
+        return {name: list(map(interval, x.T)) for name, x in scores.items() if x.ndim > 1}
+
+    return {
+        "metrics": intervals(scores),
+        "by_inner_step": curves(scores),
+        "baselines": {name: intervals(each) for name, each in baselines.items()},
+        "baselines_by_inner_step": {
+            name: found for name, each in baselines.items() if (found := curves(each))
+        },
+    }
+
+
+def _of_the_data(
+    data: Source, split: str, episodes: int, between_batches: Callable[[], object]
+) -> dict[str, Scores]:
+    """The baselines that need no learner."""
+    if not data.baselines:
+        return {}
+    batches = []
+    for indices in np.array_split(np.arange(episodes), -(-episodes // _BASELINE_BATCH)):
+        tasks = data.sample(grid(data.seed, split, np.zeros(1, int), indices))
+        batches.append(data.baselines(tasks))
+        between_batches()
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
 
 
 def write(path: epath.Path, plan: Plan, run: Run) -> None:

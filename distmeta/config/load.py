@@ -19,8 +19,9 @@ from distmeta.runtime.run_directory import Recipe
 
 # The public names that a recipe has no use for.
 _PYTHON_ONLY = {
-    "Addresses", "Episode", "Fit", "InputError", "Learner", "Meta", "Method", "Objective",
-    "Outcome", "Preempted", "Source", "evaluate", "export", "from_arrays", "load", "meta_train",
+    "Addresses", "Episode", "Fit", "InputError", "Labelled", "Learner", "Meta", "Method",
+    "Objective", "OptimizerNetwork", "Outcome", "Preempted", "Source", "evaluate", "export",
+    "from_arrays", "load", "meta_train", "minimise",
 }  # fmt: skip
 
 

@@ -25,6 +25,17 @@ class Episode(NamedTuple):
     units: Any = None
 
 
+class WithResident(NamedTuple):
+    """The task that a learner sees if its source keeps arrays on the devices."""
+
+    own: Any
+    resident: Any
+
+
+def joined(task: Any, resident: Any) -> Any:
+    return task if resident is None else WithResident(task, resident)
+
+
 class Rows(NamedTuple):
     """Examples that a user gives a trained model."""
 
@@ -51,6 +62,8 @@ class Source:
       name: Names the data in results.
       sample: Returns NumPy arrays, with one task on the leading axis for each address. All its
         randomness must come from the addresses.
+      resident: The NumPy arrays that all tasks of a split share, such as a data set to draw
+        minibatches from. They are sent to each device once. All objectives get those of "train".
       origin: Names the part of a mixture that each address draws from.
       seed: Fixes the evaluation episodes.
       split_name: Says how the data was divided, such as "vinyals".
@@ -66,6 +79,7 @@ class Source:
 
     name: str
     sample: Callable[[Addresses], Any]
+    resident: Callable[[str], Any] = lambda split: None
     origin: Callable[[Addresses], np.ndarray] | None = None
     seed: int = 0
     split_name: str | None = None

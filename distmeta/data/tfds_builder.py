@@ -56,8 +56,10 @@ def encoded_images(folder: Path) -> Iterator[tuple[int, bytes]]:
     return _records(builder, "row")
 
 
-def labelled_images(folder: Path, label: str) -> Iterator[tuple[str, bytes]]:
-    """The class name and bytes of each labelled image of any prepared data set."""
+def labelled_images(
+    folder: Path, label: str, splits: Sequence[str] = ()
+) -> Iterator[tuple[str, bytes]]:
+    """The class name and bytes of each labelled image in these splits, or else in all."""
     builder = tfds.builder_from_directory(folder)
     features = builder.info.features
     is_image = "image" in features and isinstance(features["image"], tfds.features.Image)
@@ -66,16 +68,18 @@ def labelled_images(folder: Path, label: str) -> Iterator[tuple[str, bytes]]:
             f"{builder.name} must have an `image` and one `{label}` for each, but its features are "
             f"{', '.join(sorted(features))}. tfds_images.label can name another for the class."
         )
-    for value, image in _records(builder, label):
+    for value, image in _records(builder, label, splits):
         if not isinstance(features[label], tfds.features.ClassLabel):
             yield value.decode() if isinstance(value, bytes) else str(value), image
         elif value >= 0:  # A test split may withhold its labels. Names need not be distinct.
             yield f"{value} {features[label].int2str(int(value))}", image
 
 
-def _records(builder: tfds.core.DatasetBuilder, feature: str) -> Iterator[tuple[Any, bytes]]:
+def _records(
+    builder: tfds.core.DatasetBuilder, feature: str, splits: Sequence[str] = ()
+) -> Iterator[tuple[Any, bytes]]:
     # TFDS would decode a 1-bit PNG to 0 and 1 instead of 0 and 255.
     decoders = {"image": tfds.decode.SkipDecoding()}
-    for split in sorted(builder.info.splits):
+    for split in splits or sorted(builder.info.splits):
         for record in builder.as_data_source(split, decoders=decoders):
             yield record[feature], record["image"]

@@ -42,7 +42,7 @@ def tfds_images(
       shares: The proportions of classes for training, validation and test.
     """
     root = Path(path or os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets")).expanduser()
-    folder = _prepared(name, root)
+    folder = prepared_folder(name, root)
     files = [(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in sorted(folder.iterdir())]
     key = f"tfds-{hashlib.sha256(json.dumps([files, label]).encode()).hexdigest()[:16]}"
 
@@ -71,7 +71,7 @@ def tfds_images(
     return class_episodes(name, examples, split, sampling, seed=seed)
 
 
-def _prepared(name: str, root: Path) -> Path:
+def prepared_folder(name: str, root: Path) -> Path:
     """The folder of the newest version that is stored as ArrayRecord."""
     own = root if (root / "dataset_info.json").exists() else root / name.replace(":", "/")
     folders = [file.parent for file in own.glob("**/dataset_info.json")]

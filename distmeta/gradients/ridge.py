@@ -1,8 +1,11 @@
 """Ridge regression in closed form, which can be differentiated like any other layer."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import solve
+from jax.custom_batching import sequential_vmap
+from jax.scipy.linalg import cho_solve
 from jax.typing import ArrayLike
 
 
@@ -13,5 +16,23 @@ def ridge(x: jax.Array, y: jax.Array, penalty: ArrayLike) -> jax.Array:
     """
     rows, features = x.shape
     if rows <= features:
-        return x.T @ solve(x @ x.T + penalty * jnp.eye(rows), y, assume_a="pos")
-    return solve(x.T @ x + penalty * jnp.eye(features), x.T @ y, assume_a="pos")
+        return x.T @ solve(x @ x.T + penalty * jnp.eye(rows), y)
+    return solve(x.T @ x + penalty * jnp.eye(features), x.T @ y)
+
+
+def solve(matrix: jax.Array, y: jax.Array) -> jax.Array:
+    """`matrix^-1 y`, for a positive definite matrix."""
+    factor = unbatched(jnp.linalg.cholesky)(jax.lax.stop_gradient(matrix))
+    substitute = unbatched(lambda factor, y: cho_solve((factor, True), y))
+    return jax.lax.custom_linear_solve(
+        lambda x: matrix @ x, y, lambda _, y: substitute(factor, y), symmetric=True
+    )
+
+
+def unbatched(function: Callable) -> Callable:
+    """On a CPU, `vmap` will loop over this function, which must not be differentiated.
+
+    A batched LAPACK call waits for other threads of XLA's pool. When every core is a device and
+    all make such a call at once, no thread is left, and the run hangs.
+    """
+    return sequential_vmap(function) if jax.default_backend() == "cpu" else function

@@ -1,7 +1,6 @@
 """Scores meta-parameters on fixed held-out episodes, sharded like training."""
 
 import contextlib
-import functools
 from collections.abc import Callable
 
 import jax
@@ -10,32 +9,34 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from distmeta.data.addresses import grid
 from distmeta.data.pipeline import prefetched
-from distmeta.data.source import Source
-from distmeta.learner import Meta, PyTree
+from distmeta.data.source import Source, joined
+from distmeta.learner import Evaluate, Meta, PyTree, Scores
 from distmeta.runtime.mesh import TASKS
 from distmeta.runtime.plan import Plan
 from distmeta.runtime.state import addressed_key
 from distmeta.runtime.step import over_chunk, over_slots
 
-Scores = dict[str, np.ndarray]  # By metric: `[episodes]`, or `[episodes, inner steps + 1]`.
-
 
 class Evaluator:
     """Works in batches the size of a training step, so that it can stop between any two."""
 
-    def __init__(self, plan: Plan, evaluate: Callable | None = None):
-        self._data = plan.experiment.data
+    def __init__(self, plan: Plan, evaluate: Evaluate | None = None):
+        self._data, self._resident = plan.experiment.data, plan.resident
         self._slots = slots = next(iter(plan.slots.values()))
 
-        def score_row(meta: Meta, chunks: PyTree) -> PyTree:
-            one = functools.partial(evaluate or plan.experiment.learner.evaluate, meta)
+        def score_row(shared: tuple[Meta, PyTree], chunks: PyTree) -> PyTree:
+            def one(task: PyTree, key: jax.Array) -> PyTree:
+                meta, resident = shared
+                chosen = evaluate or plan.experiment.learner.evaluate
+                return chosen(meta, joined(task, resident), key)
+
             scores = jax.lax.map(lambda chunk: over_chunk(slots, one, *chunk), chunks)
             return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), scores)
 
-        def score(meta: Meta, block: PyTree, key: jax.Array, first: jax.Array) -> PyTree:
+        def score(shared: tuple, block: PyTree, key: jax.Array, first: jax.Array) -> PyTree:
             keys = jax.vmap(jax.random.fold_in, (None, 0))(key, first + slots.indices())
             tasks = jax.tree.map(lambda x: x[0], block)
-            return over_slots(slots, score_row, PartitionSpec(TASKS))(meta, (tasks, keys))
+            return over_slots(slots, score_row, PartitionSpec(TASKS))(shared, (tasks, keys))
 
         self._score = jax.jit(score, out_shardings=NamedSharding(plan.mesh, PartitionSpec()))
 
@@ -50,10 +51,10 @@ class Evaluator:
                 data, data.seed, split, np.zeros(1, int), training=False, first=batch * slots.tasks
             )
 
-        batches = []
+        shared, batches = (meta, self._resident(split)), []
         with contextlib.closing(prefetched(draw, range(-(-episodes // slots.tasks)))) as blocks:
             for batch, block in enumerate(blocks):
-                scores = self._score(meta, block, key, np.int32(batch * slots.tasks))
+                scores = self._score(shared, block, key, np.int32(batch * slots.tasks))
                 batches.append(jax.tree.map(lambda x: np.asarray(x)[: slots.tasks], scores))
                 between_batches()
         return jax.tree.map(lambda *x: np.concatenate(x, dtype=np.float64)[:episodes], *batches)

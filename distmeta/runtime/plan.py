@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +11,11 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from distmeta.data.addresses import grid
+from distmeta.data.source import WithResident, joined
 from distmeta.errors import InputError
 from distmeta.experiment import Experiment
 from distmeta.learner import Meta, PyTree
+from distmeta.names import marked
 from distmeta.runtime.mesh import (
     TASKS,
     make_mesh,
@@ -22,14 +25,21 @@ from distmeta.runtime.mesh import (
     weight_sharding,
 )
 from distmeta.runtime.slots import Slots
-from distmeta.runtime.state import State, addressed_key, trained_part
+from distmeta.runtime.state import State, addressed_key
 
-# A chunk's weights and inputs, in values: a CPU core's cache, or enough to fill an accelerator.
+# The values in a chunk's weights, inputs and carries: a CPU core's cache, or an accelerator's fill.
 _CHUNK_VALUES = {"cpu": 2**16}
 _ACCELERATOR_CHUNK_VALUES = 2**25
 # Inputs are sent to a device for many steps at a time, about this many bytes.
 _BLOCK_BYTES = 2**21
 _MAX_BLOCK_STEPS = 500
+
+
+class Block(NamedTuple):
+    """The input of some outer steps."""
+
+    tasks: dict[str, PyTree]  # By objective: `[steps, slots, ...]`.
+    resident: PyTree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,27 +50,36 @@ class Plan:
     slots: dict[str, Slots]
     block_steps: int
     trained: dict[str, PyTree]  # By objective, a tree of booleans like the meta-parameters.
+    _resident: dict[str, PyTree] = dataclasses.field(default_factory=dict)
 
     @property
     def seed(self) -> np.uint32:
         """An argument of compiled functions, so that runs with other seeds share their code."""
         return np.uint32(self.experiment.seed)
 
-    def block(self, number: int) -> dict[str, PyTree]:
+    def block(self, number: int) -> Block:
         """Each objective's tasks for the `number`th run of `block_steps` steps."""
         return self._draw(number * self.block_steps + np.arange(self.block_steps))
 
-    def abstract_block(self, steps: int) -> dict[str, PyTree]:
+    def resident(self, split: str) -> PyTree:
+        """The arrays that the split's tasks share, on every device."""
+        if split not in self._resident:
+            arrays = self.experiment.data.resident(split)
+            self._resident[split] = to_devices(arrays, self._replicated(arrays))
+        return self._resident[split]
+
+    def abstract_block(self, steps: int) -> Block:
         sharding = NamedSharding(self.mesh, PartitionSpec(None, TASKS))
 
         def abstract(slots: Slots, x: np.ndarray) -> jax.ShapeDtypeStruct:
             dtype = jax.dtypes.canonicalize_dtype(x.dtype)
             return jax.ShapeDtypeStruct((steps, slots.total, *x.shape), dtype, sharding=sharding)
 
-        return {
+        tasks = {
             name: jax.tree.map(functools.partial(abstract, slots), self.examples[name])
             for name, slots in self.slots.items()
         }
+        return Block(tasks, self._replicated(self.experiment.data.resident("train")))
 
     @functools.cached_property
     def abstract_state(self) -> State:
@@ -119,26 +138,32 @@ class Plan:
         }
         return state._replace(carries=carries)
 
-    def _draw(self, steps: np.ndarray) -> dict[str, PyTree]:
+    def _replicated(self, arrays: PyTree) -> PyTree:
+        sharding = NamedSharding(self.mesh, PartitionSpec())
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, jnp.result_type(x), sharding=sharding), arrays
+        )
+
+    def _draw(self, steps: np.ndarray) -> Block:
         data, seed = self.experiment.data, self.experiment.seed
-        return {
+        tasks = {
             name: slots.draw(data, seed, name, steps, training=True)
             for name, slots in self.slots.items()
         }
+        return Block(tasks, self.resident("train"))
 
-    def _initial_state(
-        self, seed: jax.Array, block: dict[str, PyTree], meta: Meta | None = None
-    ) -> State:
+    def _initial_state(self, seed: jax.Array, block: Block, meta: Meta | None = None) -> State:
         learner = self.experiment.learner
         meta = meta or _initial_meta(self.experiment, self.examples, seed)
         optimizers, carries = {}, {}
         for name, objective in learner.objectives.items():
             optimizer = self.experiment.per_objective("optimizer")[name]
-            optimizers[name] = optimizer.init(trained_part(self.trained[name], meta.params))
+            optimizers[name] = optimizer.init(marked(self.trained[name], meta.params))
             key = functools.partial(addressed_key, seed, f"{name} carry")
             keys = jax.vmap(key)(self.slots[name].indices())
-            tasks = jax.tree.map(lambda x: x[0], block[name])
-            carries[name] = jax.vmap(objective.init_carry, (None, 0, 0))(meta, tasks, keys)
+            tasks = joined(jax.tree.map(lambda x: x[0], block.tasks[name]), block.resident)
+            axes = None, 0 if block.resident is None else WithResident(0, None), 0
+            carries[name] = jax.vmap(objective.init_carry, axes)(meta, tasks, keys)
         zero = jnp.zeros((), jnp.int32)
         return State(zero, meta, optimizers, carries, skipped=zero, skipped_in_a_row=zero)
 
@@ -150,19 +175,24 @@ def make_plan(experiment: Experiment, devices: Sequence[jax.Device] | None = Non
     examples = {
         name: one_task(experiment, name, training=True) for name in experiment.learner.objectives
     }
-    for task in (next(iter(examples.values())), one_task(experiment, "val")):
+    resident = experiment.data.resident
+    first = joined(next(iter(examples.values())), resident("train"))
+    for task in (first, joined(one_task(experiment, "val"), resident("val"))):
         experiment.learner.check(task)
     meta = jax.eval_shape(functools.partial(_initial_meta, experiment, examples), np.uint32(0))
     budget = _CHUNK_VALUES.get(jax.default_backend(), _ACCELERATOR_CHUNK_VALUES)
     slots, step_bytes = {}, 1
     for name, example in examples.items():
-        values = sum(x.size for x in jax.tree.leaves((meta.params, example)))
+        init_carry = experiment.learner.objectives[name].init_carry
+        key = jax.eval_shape(jax.random.key, 0)
+        carry = jax.eval_shape(init_carry, meta, joined(example, resident("train")), key)
+        values = sum(x.size for x in jax.tree.leaves((meta.params, example, carry)))
         width = experiment.chunk or max(1, budget // values)
         slots[name] = Slots.fit(mesh, tasks[name], width)
         per_device = slots[name].chunks * slots[name].width
         step_bytes += per_device * sum(x.nbytes for x in jax.tree.leaves(example))
     block_steps = min(max(1, _BLOCK_BYTES // step_bytes), _MAX_BLOCK_STEPS)
-    frozen = experiment.learner.frozen(meta.params, next(iter(examples.values())))
+    frozen = experiment.learner.frozen(meta.params, first)
     trained = {
         name: jax.tree.map(lambda a, b: a and not b, objective.trains(meta.params), frozen)
         for name, objective in experiment.learner.objectives.items()
@@ -179,4 +209,5 @@ def one_task(experiment: Experiment, split: str, training: bool = False) -> PyTr
 
 
 def _initial_meta(experiment: Experiment, examples: dict[str, PyTree], seed: jax.Array) -> Meta:
-    return experiment.learner.init(addressed_key(seed, "init"), next(iter(examples.values())))
+    task = joined(next(iter(examples.values())), experiment.data.resident("train"))
+    return experiment.learner.init(addressed_key(seed, "init"), task)

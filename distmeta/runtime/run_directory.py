@@ -115,7 +115,7 @@ def record_attempt(path: epath.Path, plan: Plan, recipe: Recipe, step: int) -> N
     }
     record = data_record(experiment.data, next(iter(plan.examples.values())))
     write_whole(path / "attempts.jsonl", "".join(map(to_json, [*attempts(path), attempt])))
-    write_whole(path / "data.json", to_json(record))
+    write_whole(path / "data.json", to_json({**record, **experiment.learner.record}))
     if recipe.text:
         write_whole(path / "config.gin", recipe.text)
     if step < experiment.steps:

@@ -24,8 +24,3 @@ def addressed_key(seed: ArrayLike, purpose: str, *numbers: ArrayLike) -> jax.Arr
     for number in (tag(purpose), *numbers):
         key = jax.random.fold_in(key, number)
     return key
-
-
-def trained_part(trained: PyTree, tree: PyTree) -> PyTree:
-    """`tree` with None for the arrays that are not marked as trained."""
-    return jax.tree.map(lambda keep, x: x if keep else None, trained, tree)

@@ -11,12 +11,14 @@ import optax
 from jax.flatten_util import ravel_pytree
 from jax.sharding import NamedSharding, PartitionSpec
 
+from distmeta.data.source import joined
 from distmeta.errors import gradient_only
 from distmeta.learner import Meta, Metrics, Objective, Outcome, PyTree
+from distmeta.names import marked
 from distmeta.runtime.mesh import TASKS, WITHIN, weight_sharding
-from distmeta.runtime.plan import Plan
+from distmeta.runtime.plan import Block, Plan
 from distmeta.runtime.slots import Slots
-from distmeta.runtime.state import State, addressed_key, trained_part
+from distmeta.runtime.state import State, addressed_key
 
 
 class Tally(NamedTuple):
@@ -35,10 +37,10 @@ def lower_steps(plan: Plan) -> jax.stages.Lowered:
     """
     learner = plan.experiment.learner
 
-    def run(state: State, block: PyTree, seed: jax.Array, end: jax.Array) -> tuple[State, PyTree]:
+    def run(state: State, block: Block, seed: jax.Array, end: jax.Array) -> tuple[State, PyTree]:
         def take(name: str, state: State) -> tuple[State, Tally]:
-            tasks = jax.tree.map(lambda x: x[state.step % plan.block_steps], block[name])
-            return _outer_step(plan, name, state, tasks, seed)
+            tasks = jax.tree.map(lambda x: x[state.step % plan.block_steps], block.tasks[name])
+            return _outer_step(plan, name, state, tasks, block.resident, seed)
 
         def branch(name: str, state: State, tallies: dict[str, Tally]) -> tuple[State, PyTree]:
             state, tally = takes[name](state)
@@ -101,7 +103,7 @@ def over_chunk(slots: Slots, function: Callable, tasks: PyTree, *others: PyTree)
 
 
 def _outer_step(
-    plan: Plan, name: str, state: State, tasks: PyTree, seed: jax.Array
+    plan: Plan, name: str, state: State, tasks: PyTree, resident: PyTree, seed: jax.Array
 ) -> tuple[State, Tally]:
     objective, slots = plan.experiment.learner.objectives[name], plan.slots[name]
     optimizer = plan.experiment.per_objective("optimizer")[name]
@@ -112,11 +114,11 @@ def _outer_step(
     )
     key = addressed_key(seed, name, state.step)
     (gradient, metrics, statistics), carry = average(
-        (state.meta, key), (tasks, state.carries[name], jnp.arange(slots.total))
+        (state.meta, resident, key), (tasks, state.carries[name], jnp.arange(slots.total))
     )
 
     params = state.meta.params
-    trained = trained_part(plan.trained[name], params)
+    trained = marked(plan.trained[name], params)
     gradient = jax.tree.map(lambda g, p: g.astype(p.dtype), gradient, trained)
     with gradient_only("outer"):
         updates, optimizer_state = optimizer.update(gradient, state.optimizers[name], trained)
@@ -151,7 +153,7 @@ def _average(
     objective: Objective, trained: PyTree, slots: Slots, shared: PyTree, chunks: PyTree
 ) -> tuple:
     """The mean (gradient, metrics, statistics) over all devices, and this row's new carries."""
-    meta, key = shared
+    meta, resident, key = shared
 
     @jax.jit
     def add_up(chunk: tuple) -> tuple[PyTree, PyTree]:
@@ -166,6 +168,7 @@ def _average(
 
         def contributions(params: PyTree) -> tuple[PyTree, Outcome]:
             def one(task: PyTree, carry: PyTree, key: jax.Array) -> tuple[PyTree, Outcome]:
+                task = joined(task, resident)
                 return objective.contribute(meta._replace(params=params), carry, task, key)
 
             values, outcome = over_chunk(slots, one, tasks, carries, keys)
@@ -179,7 +182,7 @@ def _average(
             lambda g: _constrain(slots, _widened(g), weight_sharding(slots.mesh, g.shape).spec),
             gradient,
         )
-        gradient = trained_part(trained, gradient)
+        gradient = marked(trained, gradient)
         return (
             gradient,
             *jax.tree.map(total, (outcome.metrics, outcome.statistics)),

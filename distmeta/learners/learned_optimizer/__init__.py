@@ -1,0 +1,1 @@
+"""The learner that meta-trains an optimizer network."""

@@ -1,0 +1,123 @@
+"""An optimizer network at work on one problem."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from distmeta.errors import InputError
+from distmeta.learner import Metrics, PyTree
+from distmeta.names import by_path
+from distmeta.optimizers.network import OptimizerNetwork, Seen
+from distmeta.problems.problem import Problem
+
+# A run has diverged once its loss passes this multiple of 1 + |its first loss|.
+_DIVERGED = 1e3
+
+
+class Point(NamedTuple):
+    params: PyTree
+    gradient: PyTree
+    parts: PyTree  # The problem's losses: each a scalar, or one for each particle.
+
+    @property
+    def loss(self) -> jax.Array:
+        return jax.tree.reduce(jnp.add, self.parts)
+
+
+class Run(NamedTuple):
+    point: Point
+    state: PyTree  # The network's.
+    ceiling: jax.Array
+
+    def seen(self, step: jax.Array) -> Seen:
+        return Seen(self.point.gradient, self.point.params, step, self.point.loss)
+
+
+class Taken(NamedTuple):
+    point: Point  # Where a step led.
+    updates: PyTree
+    step_size: jax.Array  # The rate at which plain descent would go as far downhill.
+
+
+def begin(network: OptimizerNetwork, problem: Problem, key: jax.Array) -> Run:
+    init_key, loss_key = jax.random.split(key)
+    params = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), problem.init(init_key))
+    if whole := ["/".join(p) for p, x in by_path(params).items() if x.dtype.kind in "biu"]:
+        raise InputError(f"A problem's parameters must be floats, but {whole[0]} is not.")
+    point = _at(problem, params, loss_key)
+    return Run(point, network.start(params), _DIVERGED * (1 + abs(point.loss).max()))
+
+
+def advance(
+    network: OptimizerNetwork,
+    weights: PyTree,
+    problem: Problem,
+    run: Run,
+    steps: jax.Array,
+    keys: jax.Array,
+    observe: Callable[[Run, Taken], PyTree],
+    *,
+    active: jax.Array | None = None,
+    second_order: bool = False,
+) -> tuple[Run, PyTree]:
+    """Takes the `steps`, and stacks `observe(the run before, what was taken)` for each.
+
+    The parameters stand still at a step that is not `active`.
+    """
+
+    def step(run: Run, inputs: tuple) -> tuple[Run, PyTree]:
+        number, key, moves = inputs
+        updates, state = network.update(weights, run.state, run.seen(number))
+        if moves is not None:
+            updates = jax.tree.map(lambda u: jnp.where(moves, u, 0), updates)
+        point = _at(problem, optax.apply_updates(run.point.params, updates), key)
+        if not second_order:
+            point = point._replace(gradient=jax.lax.stop_gradient(point.gradient))
+        gradient = run.point.gradient
+        size = -optax.tree.vdot(updates, gradient) / (optax.tree.vdot(gradient, gradient) + 1e-30)
+        return Run(point, state, run.ceiling), observe(run, Taken(point, updates, size))
+
+    return jax.lax.scan(step, run, (steps, keys, active))
+
+
+def curves(
+    network: OptimizerNetwork,
+    weights: PyTree,
+    problem: Problem,
+    key: jax.Array,
+    steps: int,
+    best_so_far: bool,
+) -> Metrics:
+    """A whole run's loss at each step, that of the best particle if there are several.
+
+    From where a run diverges, its loss counts as the ceiling.
+    """
+    first_key, key = jax.random.split(key)
+    run, numbers = begin(network, problem, first_key), jnp.arange(steps)
+    # A longer run of the same problem begins with the same minibatches.
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, numbers)
+    _, (parts, sizes) = advance(
+        network, weights, problem, run, numbers, keys, lambda _, t: (t.point.parts, t.step_size)
+    )
+    parts = jax.tree.map(lambda a, b: jnp.concatenate([a[None], b]), run.point.parts, parts)
+    named = {"loss": jax.tree.reduce(jnp.add, parts)}
+    if not isinstance(parts, jax.Array):
+        named |= {"_".join(["loss", *path]): x for path, x in by_path(parts).items()}
+    named = {name: x.reshape(steps + 1, -1) for name, x in named.items()}
+    lost = jnp.cumsum(~(abs(named["loss"]) < run.ceiling), 0) > 0
+    named = {name: jnp.where(lost, run.ceiling, x).min(1) for name, x in named.items()}
+    if best_so_far:
+        named = jax.tree.map(jax.lax.cummin, named)
+    size = jnp.where(lost[1:].any(1), 0, sizes).mean()
+    return {**named, "diverged": lost.any().astype(float), "step_size": size}
+
+
+def _at(problem: Problem, params: PyTree, key: jax.Array) -> Point:
+    def total(params: PyTree) -> tuple[jax.Array, PyTree]:
+        parts = problem.loss(params, key)
+        return jnp.sum(jax.tree.reduce(jnp.add, parts)), parts
+
+    return Point(params, *jax.grad(total, has_aux=True)(params))

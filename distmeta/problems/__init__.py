@@ -1,0 +1,1 @@
+"""What a learned optimizer is trained and tested on."""
