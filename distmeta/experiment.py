@@ -100,12 +100,14 @@ class Experiment:
         )
 
     def settings(self) -> dict[str, str]:
-        """What must stay the same for a run to resume. An optimizer cannot be looked into."""
+        """What must stay the same for a run to resume. An optimizer only counts if learned."""
         names = {field.name for field in dataclasses.fields(self)} - MAY_CHANGE - {"optimizer"}
         values = {name: getattr(self, name) for name in sorted(names)}
         data = self.data
         identity = {"name": data.name, "seed": data.seed, "digest": data.digest}
         values |= {"learner": self.learner.settings, "data": {**data.settings, **identity}}
+        optimizers = self.per_objective("optimizer").items()
+        values["optimizer"] = {k: x.sha256 for k, x in optimizers if hasattr(x, "sha256")}
         return dict(pair for name, value in values.items() for pair in _flatten(name, value))
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 PyTree = Any
@@ -66,6 +67,10 @@ class Variant(NamedTuple):
 
     evaluate: Evaluate
     baselines: Baselines = lambda meta, score: {}
+
+
+def is_finite(tree: PyTree) -> jax.Array:
+    return jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(tree)]).all()
 
 
 def accuracy_or_loss(means: Mapping[str, float]) -> float:

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
 from distmeta.data.source import Episode
 from distmeta.learner import Learner, Meta, PyTree
+from distmeta.report.charts import comparison, draw
 
 
 def adaptation_png(learner: Learner, meta: Meta, result: dict[str, Any], task: PyTree) -> bytes:
@@ -19,26 +19,20 @@ def adaptation_png(learner: Learner, meta: Meta, result: dict[str, Any], task: P
         and task.support_y.dtype.kind == "f"
         and learner.adapt is not None
     )
-    figure = Figure(figsize=(4.8 * (1 + is_curve), 3.6), layout="constrained")
-    axes = figure.subplots(1, 1 + is_curve, squeeze=False)[0]
-    _draw_scores(axes[0], result)
+    tests = {f"{result['episodes']:,} {result['split']} episodes, 95% intervals": result}
+    tests |= result["variants"]
+    columns = min(len(tests) + is_curve, 3)
+    rows = -(-(len(tests) + is_curve) // columns)
+    figure = Figure(figsize=(4.8 * columns, 3.6 * rows), layout="constrained")
+    for place, (title, test) in enumerate(tests.items(), 1):
+        lines, metric = comparison(test)
+        draw(axes := figure.add_subplot(rows, columns, place), lines, "inner step", metric)
+        axes.set_title(title, parse_math=False)
     if is_curve:
-        _draw_fit(axes[1], learner, meta, task)
+        _draw_fit(figure.add_subplot(rows, columns, len(tests) + 1), learner, meta, task)
     png = io.BytesIO()
     figure.savefig(png, dpi=110)
     return png.getvalue()
-
-
-def _draw_scores(axes: Axes, result: dict[str, Any]) -> None:
-    curves = result["by_inner_step"]
-    name = min(curves, key=lambda name: name == "loss")
-    mean, ci95 = np.array([(point["mean"], point["ci95"]) for point in curves[name]]).T
-    axes.errorbar(range(len(mean)), mean, ci95, marker="o", markersize=4, capsize=3)
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.set_title(f"{result['episodes']:,} {result['split']} episodes, 95% intervals")
-    axes.set_xlabel("inner step")
-    axes.set_ylabel(name, parse_math=False)
-    axes.grid(alpha=0.3)
 
 
 def _draw_fit(axes: Axes, learner: Learner, meta: Meta, task: Episode) -> None:

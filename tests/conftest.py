@@ -55,6 +55,11 @@ def mini_path(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def mnist_path(tmp_path_factory):
+    return samples.write_mnist(tmp_path_factory.mktemp("mnist"))
+
+
+@pytest.fixture(scope="session")
 def tfds_path(tmp_path_factory):
     return samples.write_tfds(tmp_path_factory.mktemp("tfds"))
 

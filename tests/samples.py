@@ -1,12 +1,16 @@
 """Small made-up data sets in the layouts of the real ones, and readers for a run's files."""
 
+import gzip
 import io
 import itertools
 import json
 import zipfile
 
 import numpy as np
+from etils import epath
 from PIL import Image
+
+from distmeta.runtime.checkpoints import Checkpoints
 
 CHARACTERS = [f"Alphabet{a}/character{c:02}" for a in range(3) for c in range(1, 7)]
 CIFAR_CLASSES = [f"thing{i}" for i in range(18)]
@@ -151,3 +155,23 @@ def waves(frequencies, count, seed=0, length=64):
     phases = rng.uniform(0, 7, (len(y), 1, 2))
     x = np.sin(2 * np.pi * y[:, None, None] * np.arange(length)[:, None] / 64 + phases)
     return 100 + 10 * (x + 0.5 * rng.normal(size=x.shape)), y
+
+
+def digits(count):
+    return np.random.default_rng(count).integers(256, size=(count, 28, 28)), np.arange(count) % 10
+
+
+def idx(array):
+    header = np.array([0x800 + array.ndim, *array.shape], ">u4")
+    return header.tobytes() + array.astype(np.uint8).tobytes()
+
+
+def write_mnist(folder):
+    for part, count in (("train", 60), ("t10k", 20)):
+        for kind, array in zip(("images-idx3", "labels-idx1"), digits(count), strict=True):
+            (folder / f"{part}-{kind}-ubyte.gz").write_bytes(gzip.compress(idx(array)))
+    return folder
+
+
+def last_state(workdir):
+    return Checkpoints(epath.Path(workdir)).latest()[1].arrays

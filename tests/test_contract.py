@@ -38,7 +38,28 @@ def case(learner, **changes):
     return {"learner": learner, "optimizer": optax.sgd(0.01, 0.9), **changes}
 
 
+def optimizer_case(problem, network, estimator, steps=4, **options):
+    learner = distmeta.learned_optimizer(problem, network, estimator, steps, **options)
+    return case(learner, data=GLYPHS, optimizer=optax.sgd(1e-3, 0.9))
+
+
+GLYPHS = distmeta.glyphs(image_size=4, examples=30)
+MLP = distmeta.Classifier((3,), batch=4, deviation=0.5)
+LSTM, BACKPROP = distmeta.LSTM((3, 2), log_sign=2.0), distmeta.Backprop(2)
+TRICKS = [distmeta.RandomScaling, distmeta.ConvexCompanion]
+SUM = distmeta.Sum({"net": MLP, "bowl": distmeta.Quadratic(2, 2)})
+
 CASES = {
+    "quadratic_lstm": optimizer_case(distmeta.Quadratic(3, 2), LSTM, distmeta.Backprop(2, True)),
+    "mnist_lstm and multi_loss_lstm": optimizer_case(SUM, LSTM, BACKPROP, steps=(2, 7)),
+    "mnist_rnnprop": optimizer_case(MLP, distmeta.RNNprop((2,)), BACKPROP, tricks=TRICKS),
+    "mnist_curriculum": optimizer_case(
+        MLP, LSTM, BACKPROP, distmeta.Curriculum((4, 6)), imitation=distmeta.Imitation(share=0.5)
+    ),
+    "mnist_pes": optimizer_case(MLP, distmeta.SmallFC(step_scale=0.1), distmeta.PES(2, 0.1)),
+    "rastrigin_swarm": optimizer_case(
+        distmeta.Rastrigin(2), distmeta.Swarm((3,), 0.01), distmeta.PES(2, 0.1), particles=3
+    ),
     "maml": case(distmeta.maml(NET, INNER)),
     "fomaml": case(distmeta.fomaml(NET, INNER)),
     "anil": case(distmeta.anil(NET, INNER)),
@@ -86,6 +107,18 @@ def test_stopping_changes_no_bit_and_topology_only_rounding(case):
     # Three rows of two devices, each with two vectorised slots, the last of which is padding.
     spread = toys.experiment(**case, devices_per_task=2)
     toys.assert_close(toys.take_steps(spread, [6], devices=6, start=halfway), expected, 1e-4)
+
+
+def test_five_pes_slots_move_from_two_devices_to_three():
+    experiment = toys.experiment(**CASES["mnist_pes"])
+    halfway, _ = toys.take_steps(experiment, [3], devices=2)
+    slots = halfway.carries["train"]
+    assert (sorted(set(slots.age)), slots.kept.noise["decays"][slots.age > 0].all()) == (
+        [0, 2],
+        True,
+    )
+    moved, stayed = (toys.take_steps(experiment, [8], count, halfway) for count in (3, 2))
+    toys.assert_close(moved, stayed, 1e-4)
 
 
 @pytest.mark.parametrize("name", ["reptile", "two objectives"])

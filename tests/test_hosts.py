@@ -31,8 +31,7 @@ def run_hosts(folder, arguments, hosts=2, second_host=()):
 def everything(workdir):
     """The last state, the scores and the logged losses."""
     losses = [(line["step"], line["loss"]) for line in samples.logged(workdir)]
-    state = Checkpoints(epath.Path(workdir)).latest()[1].arrays
-    return state, samples.result_of(workdir)["by_inner_step"], losses
+    return samples.last_state(workdir), samples.result_of(workdir)["by_inner_step"], losses
 
 
 def test_a_run_moves_between_topologies_and_equals_one_device(tmp_path):
@@ -57,6 +56,27 @@ def test_kills_signals_and_corruption_change_nothing(tmp_path):
     planned = ["kill in mid-save", "flip a bit", "terminate", "kill"]
     waits = fault_drill.drill(planned, hosts=2, steps=3000, seed=0, folder=tmp_path)
     assert list(waits) == planned
+
+
+def test_a_pes_run_killed_in_mid_episode_resumes_to_the_same_bits(tmp_path):
+    settings = {"STEPS": 300, "TASKS": 3, "CHECKPOINT_EVERY": 7, "EVAL_EVERY": 50, "WINDOW": 4}
+    settings |= {"Curriculum.lengths": (20, 40), "Curriculum.patience": 9, "EVAL_EPISODES": 2}
+    settings |= {"TUNING_EPISODES": None, "learned_optimizer.longer": None}
+    parts = "ESTIMATOR=@PES()", "INNER_STEPS=@Curriculum()", "IMITATION=@Imitation()"
+    parts += "Quadratic.batch=2", "LSTM.hidden=(3,)", "learned_optimizer.variants={}"
+    options = ["quadratic_lstm", *overrides(**settings), *(f"--gin_param={x}" for x in parts)]
+    run, log = tmp_path / "run", tmp_path / "log"
+    with running(host_commands([f"--workdir={run}", "--cpu-devices=1", *options], 2), log) as hosts:
+        wait_for((run / "checkpoints/56").exists, hosts)
+        hosts[1].kill()
+    state = samples.last_state(run)
+    assert (state["step"] < 300, state["carries.train.age"].any()) == (True, True)
+    (tmp_path / "unbroken").mkdir()
+    for folder in (tmp_path, tmp_path / "unbroken"):
+        statuses, output = run_hosts(folder, options)
+        assert statuses == [0, 0], output
+    assert "Resuming from step" in log.read_text()
+    assert_close(samples.last_state(run), samples.last_state(tmp_path / "unbroken/run"), 0)
 
 
 def test_a_signal_to_one_host_stops_all_in_mid_validation_and_only_loopback_listens(tmp_path):

@@ -97,7 +97,8 @@ def substitute(value: Any, replace: Callable[[Any], Any]) -> Any:
     if type(value) in (list, tuple):
         return type(value)(substitute(item, replace) for item in value)
     if type(value) is dict:
-        return {key: substitute(item, replace) for key, item in value.items()}
+        # In the order in which gin writes them into a saved config.
+        return {key: substitute(value[key], replace) for key in sorted(value, key=str)}
     return value
 
 

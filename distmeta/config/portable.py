@@ -13,6 +13,7 @@ from distmeta.config import bindings, load, parsing
 from distmeta.learner import Learner
 
 _CODE = "code"
+_LEARNED = "distmeta.load_optimizer"
 
 
 def learner_of(config: epath.Path, backbone: str | None) -> Learner:
@@ -21,6 +22,8 @@ def learner_of(config: epath.Path, backbone: str | None) -> Learner:
     for scope, selector in list(bindings.table()):
         if selector == "distmeta.Backbone" and backbone:
             gin.bind_parameter((scope, selector, "name"), backbone)
+        if selector == _LEARNED and (copy := config.parent / _optimizer_folder(scope)).exists():
+            gin.bind_parameter((scope, selector, "model"), str(copy))
         if selector == "distmeta.Network":  # In use, no answer may depend on the other queries.
             gin.bind_parameter((scope, selector, "transductive"), False)
     with parsing.explained("The learner cannot be built", (TypeError, ValueError, RuntimeError)):
@@ -41,8 +44,30 @@ def portable_config(config: epath.Path, folder: Path) -> str:
                     copy.parent.mkdir(parents=True, exist_ok=True)
                     shutil.copyfile(file, copy)
     text = re.sub(f"(?m)^{parsing.IMPORT_PATH}.+\n", "", text)
-    text = re.sub(r"(?m)^(DATA_PATH|WARM_START) = (.*\\\n)?.*(\n +.*)*", r"\1 = None", text)
+    text = re.sub(
+        r"(?m)^(DATA_PATH|WARM_START|LEARNED_OPTIMIZER) = (.*\\\n)?.*(\n +.*)*", r"\1 = None", text
+    )
     return f"{parsing.IMPORT_PATH}{_CODE}\n" * (folder / _CODE).exists() + text
+
+
+def learned_optimizers(config: epath.Path) -> dict[str, str]:
+    """Where those that the learner uses lie, by the folder that each gets in an export."""
+    _parse(config)
+    uses = [
+        use for use in bindings.uses([(bindings.ROOT, "optimizer")]) if use.selector == _LEARNED
+    ]
+    found = {}
+    for use in uses:
+        scope = next(
+            key for key in use.origins()[::-1] if "model" in bindings.table().get(key, ())
+        )[0]
+        copy = config.parent / (name := _optimizer_folder(scope))
+        found[name] = str(copy) if copy.exists() else bindings.expand(use.bindings()["model"])
+    return found
+
+
+def _optimizer_folder(scope: str) -> str:
+    return "-".join(filter(None, ["optimizer", *scope.split("/")]))
 
 
 def _parse(config: epath.Path) -> None:

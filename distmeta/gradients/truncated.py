@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from distmeta.checks import Count, check_fields
 from distmeta.errors import InputError
-from distmeta.learner import Meta, Metrics, Objective, Outcome, PyTree
+from distmeta.learner import Meta, Metrics, Objective, Outcome, PyTree, is_finite
 
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
@@ -127,7 +127,7 @@ def truncated(episodes: Episodes, estimator: Estimator) -> Objective:
             slot.kept,
             estimator_key,
         )
-        diverged |= ~_is_finite((gradient, kept))
+        diverged |= ~is_finite((gradient, kept))
         gradient = jax.tree.map(lambda g: jnp.where(diverged, 0, g), gradient)
         metrics = {name: jnp.where(jnp.isfinite(x), x, 0) for name, x in metrics.items()}
         older = slot._replace(kept=kept, age=slot.age + size)
@@ -136,7 +136,3 @@ def truncated(episodes: Episodes, estimator: Estimator) -> Objective:
         return gradient, Outcome({**metrics, "diverged": diverged}, slot)
 
     return Objective(contribute, init_carry=staggered)
-
-
-def _is_finite(tree: PyTree) -> jax.Array:
-    return jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(tree)]).all()

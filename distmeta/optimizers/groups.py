@@ -51,9 +51,8 @@ class Groups(OptimizerNetwork):
     def update(self, weights: PyTree, state: PyTree, seen: Seen) -> tuple[PyTree, PyTree]:
         updates, state = jax.tree.map(lambda _: None, seen.gradient), dict(state)
         for group, own in self._members(seen.gradient):
-            part = seen._replace(
-                gradient=marked(own, seen.gradient), params=marked(own, seen.params)
-            )
+            params = None if seen.params is None else marked(own, seen.params)
+            part = seen._replace(gradient=marked(own, seen.gradient), params=params)
             new, state[group.name] = group.network.update(
                 weights[group.name], state[group.name], part
             )

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from distmeta.checks import Count, Positive
+from distmeta.errors import InputError
 from distmeta.learner import PyTree
 from distmeta.optimizers.network import OptimizerNetwork, Seen, dense, new_layer
 
@@ -48,10 +49,16 @@ class _PerParameter(OptimizerNetwork):
         return jax.tree.map(lambda x: self._blank(tuple(sorted(jnp.shape(x)))), params)
 
     def update(self, weights: PyTree, state: PyTree, seen: Seen) -> tuple[PyTree, PyTree]:
+        if seen.params is None:
+            raise InputError(
+                "This optimizer needs the parameters: update(gradient, state, params)."
+            )
         kernel, of_time = jnp.split(weights["dense_0"]["kernel"], [self._COUNT])
         bias = weights["dense_0"]["bias"] + jnp.tanh(seen.step / _TIME_SCALES - 1) @ of_time
 
         def one(gradient: jax.Array, x: jax.Array, state: PyTree) -> tuple[jax.Array, PyTree]:
+            if not jnp.size(x):
+                return gradient, state
             # The longest axis goes last, where it is vectorised.
             order = np.argsort(jnp.shape(x), kind="stable").tolist()
             gradient, x = (jnp.transpose(a, order).astype(float)[None] for a in (gradient, x))

@@ -114,7 +114,7 @@ def normalised(
 def _layout(params: PyTree, taps: int) -> tuple[int, int]:
     """The number of blocks, and their width."""
     count = sum(jnp.size(x) for x in jax.tree.leaves(params)) // taps
-    blocks = -(-count // _BLOCK)
+    blocks = max(1, -(-count // _BLOCK))
     return blocks, count if blocks == 1 else 8 * math.ceil(count / blocks / 8)
 
 
@@ -123,7 +123,7 @@ def _by_blocks(
 ) -> tuple[PyTree, PyTree]:
     """Applies `block([taps, width] gradient, state)` to all coordinates."""
     rows = jax.vmap(lambda tree: ravel_pytree(tree)[0])
-    by_tap = jax.tree.map(lambda g: jnp.reshape(g, (taps, -1)), gradient)
+    by_tap = jax.tree.map(lambda g: jnp.reshape(g, (taps, jnp.size(g) // taps)), gradient)
     _, unravel = ravel_pytree(jax.tree.map(lambda g: g[0].astype(float), by_tap))
     flat, (blocks, width) = rows(by_tap).astype(float), _layout(gradient, taps)
     count = flat.shape[1]
@@ -135,5 +135,5 @@ def _by_blocks(
         updates, state = jax.lax.map(recomputed, inputs)
     else:
         updates, state = jax.vmap(recomputed)(inputs)
-    updates = jax.vmap(unravel)(updates.swapaxes(0, 1).reshape(taps, -1)[:, :count])
+    updates = jax.vmap(unravel)(updates.swapaxes(0, 1).reshape(taps, blocks * width)[:, :count])
     return jax.tree.map(lambda u, g: u.reshape(jnp.shape(g)), updates, gradient), state

@@ -21,6 +21,10 @@ _FEATURES = 4
 _MOMENTUM = 0.9
 _NOISE = 2.1  # The variance that the belief about the loss allows each value.
 _DRAWS = 1000
+_NO_PARTICLES = (
+    "A swarm needs the losses of several particles. Train it with PARTICLES above 1, and use it "
+    "through distmeta.minimise."
+)
 
 
 class SwarmState(NamedTuple):
@@ -61,16 +65,15 @@ class Swarm(OptimizerNetwork):
         return lstm_layers.new_layers(keys[3], 1, self.hidden, 1) | {"attention": attention}
 
     def start(self, params: PyTree) -> SwarmState:
+        if len({jnp.shape(x)[:1] for x in jax.tree.leaves(params)}) > 1:
+            raise InputError(_NO_PARTICLES)
         x = _rows(params)
         memories = lstm_layers.blank(self.hidden, x.size)
         return SwarmState(jnp.zeros_like(x), x, jnp.zeros(len(x)), memories)
 
     def update(self, weights: PyTree, state: SwarmState, seen: Seen) -> tuple[PyTree, SwarmState]:
         if seen.loss is None or seen.loss.ndim != 1:
-            raise InputError(
-                "A swarm needs the losses of several particles. Train it with PARTICLES above 1, "
-                "and use it through distmeta.minimise."
-            )
+            raise InputError(_NO_PARTICLES)
         x, gradient, loss = _rows(seen.params), _rows(seen.gradient), seen.loss
         improved = (loss < state.best_loss) | (seen.step == 0)
         best = jnp.where(improved[:, None], x, state.best_point)

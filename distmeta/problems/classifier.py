@@ -8,6 +8,7 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from distmeta.checks import Count, Positive
@@ -42,6 +43,11 @@ class Classifier(Family):
         if not isinstance(data, Labelled):
             raise InputError(
                 "A Classifier needs labelled images. Add data/mnist.gin or data/glyphs.gin."
+            )
+        if isinstance(data.y, np.ndarray) and not 0 <= data.y.min() <= data.y.max() < self.classes:
+            raise InputError(
+                f"Classifier.classes is {self.classes}, but the data has labels from "
+                f"{data.y.min()} to {data.y.max()}."
             )
         shapes, activation = self._shapes(data.x.shape[1:]), getattr(jax.nn, self.activation)
 

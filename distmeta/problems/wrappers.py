@@ -26,7 +26,7 @@ class Sum(Family):
 
     def __call__(self, key: jax.Array, data: PyTree) -> Problem:
         def keys(key: jax.Array) -> list[tuple[str, jax.Array]]:
-            return list(zip(self.parts, jax.random.split(key, len(self.parts)), strict=True))
+            return list(zip(sorted(self.parts), jax.random.split(key, len(self.parts)), strict=True))
 
         parts = {name: drawn(self.parts[name], own, data) for name, own in keys(key)}
         return Problem(
@@ -37,7 +37,7 @@ class Sum(Family):
     def variants(self) -> Mapping[str, Family]:
         """Each changes the parts that have it."""
         changes: dict[str, dict[str, Problems]] = {}
-        for name, part in self.parts.items():
+        for name, part in sorted(self.parts.items()):
             for kind, variant in variants_of(part).items():
                 changes.setdefault(kind, {})[name] = variant
         return {kind: Sum({**self.parts, **changed}) for kind, changed in changes.items()}

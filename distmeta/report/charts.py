@@ -3,12 +3,15 @@
 import base64
 import io
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+
+from distmeta.report.runs import Point
 
 _PALETTE = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999"]
 _MAX_POINTS = 500
@@ -19,30 +22,54 @@ class Line(NamedTuple):
     x: Sequence[float]
     y: Sequence[float | None]
     spread: Sequence[float | None] | None = None
+    label: str | None = None
+
+
+def curve(group: int, points: Sequence[Point], label: str | None = None) -> Line:
+    """Of a score at each inner step."""
+    means, spreads = ([point[part] for point in points] for part in ("mean", "ci95"))
+    return Line(group, range(len(points)), means, spreads, label)
+
+
+def comparison(test: dict[str, Any]) -> tuple[list[Line], str]:
+    """The curves of a result or a variant, beside those of its baselines, and their metric."""
+    own, others = test["by_inner_step"], test["baselines_by_inner_step"]
+    name = "loss" if others else min(own, key=lambda name: name == "loss")
+    lines = [curve(0, own[name], "learned" if others else None)]
+    return lines + [curve(i, others[k][name], k) for i, k in enumerate(others, 1)], name
 
 
 def colour(group: int) -> str:
     return _PALETTE[group % len(_PALETTE)]
 
 
-def chart(lines: Sequence[Line], x_label: str, y_label: str) -> str:
-    figure = Figure(figsize=(4.4, 3))
-    figure.subplots_adjust(0.19, 0.17, 0.96, 0.96)
-    axes = figure.subplots()
-    for group, x, y, spread in lines:
+def draw(axes: Axes, lines: Sequence[Line], x_label: str, y_label: str) -> None:
+    for group, x, y, spread, label in lines:
         xs, ys = (_thinned(np.array(values, float)) for values in (x, y))
-        axes.plot(xs, ys, color=colour(group), marker="o" * (len(xs) < 15), markersize=3)
+        marker = "o" * (len(xs) < 15)
+        axes.plot(xs, ys, color=colour(group), marker=marker, markersize=3, label=label)
         if spread is not None:
             band = _thinned(np.array(spread, float))
             axes.fill_between(xs, ys - band, ys + band, color=colour(group), alpha=0.15, lw=0)
     values = np.concatenate([np.array(line.y, float) for line in lines])
-    if len(values := values[np.isfinite(values)]) and values.max() > 30 * values.min() > 0:
+    is_comparison = any(line.label for line in lines)
+    ratio = 3 if is_comparison else 30
+    if len(values := values[np.isfinite(values)]) and values.max() > ratio * values.min() > 0:
         axes.set_yscale("log")
+        axes.set_ylim(bottom=0.7 * values.min())
+    if is_comparison:
+        axes.legend(fontsize="small")
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.set_xlabel(x_label)
     axes.set_ylabel(y_label, parse_math=False)
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
+
+
+def chart(lines: Sequence[Line], x_label: str, y_label: str) -> str:
+    figure = Figure(figsize=(4.4, 3))
+    figure.subplots_adjust(0.19, 0.17, 0.96, 0.96)
+    draw(figure.subplots(), lines, x_label, y_label)
     svg = io.BytesIO()
     with matplotlib.rc_context({"svg.hashsalt": "distmeta"}):  # The same runs, the same page.
         figure.savefig(svg, format="svg", metadata={"Date": None})

@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from distmeta.report.charts import Line, chart, colour
+from distmeta.report.charts import Line, chart, colour, comparison, curve
 from distmeta.report.runs import Point, Run, grouped, pooled, read_runs
 
 Groups = list[list[Run]]
@@ -33,6 +33,7 @@ def page(workdirs: Sequence[str]) -> str:
         results=[_results(group) for group in groups],
         curves=list(_curves(groups, metrics)),
         by_inner_step=list(_by_inner_step(groups, metrics)),
+        comparisons=[found for group in groups if (found := _comparisons(group))],
         speeds=[[_speed(run) for run in group] for group in groups],
         different={name: values for name, values in rows.items() if len(set(values)) > 1},
         same={name: values[0] for name, values in rows.items() if len(set(values)) == 1},
@@ -41,16 +42,9 @@ def page(workdirs: Sequence[str]) -> str:
 
 def _results(group: list[Run]) -> dict[str, Any]:
     results = [run.result for run in group if run.result]
-
-    def over_seeds(scores: list[dict[str, Point]]) -> dict[str, Point]:
-        return {name: pooled([each[name] for each in scores]) for name in scores[0]}
-
-    baselines = {
-        name: over_seeds([result["baselines"][name] for result in results])
-        for name in (results[0]["baselines"] if results else ())
-    }
-    together = over_seeds([result["metrics"] for result in results]) if len(results) > 1 else None
-    return {"seeds": len(results), "pooled": together, "baselines": baselines}
+    together = _pooled_test(results) if results else {"baselines": {}}
+    metrics = together["metrics"] if len(results) > 1 else None
+    return {"seeds": len(results), "pooled": metrics, "baselines": together["baselines"]}
 
 
 def _curves(groups: Groups, metrics: list[str]) -> Iterator[tuple[str, str]]:
@@ -67,10 +61,34 @@ def _by_inner_step(groups: Groups, metrics: list[str]) -> Iterator[tuple[str, st
         for i, group in enumerate(groups):
             curves = [run.result["by_inner_step"].get(metric, ()) for run in group if run.result]
             if points := [pooled(step) for step in zip(*curves, strict=True)]:
-                means, spreads = ([point[part] for point in points] for part in ("mean", "ci95"))
-                lines.append(Line(i, range(len(points)), means, spreads))
+                lines.append(curve(i, points))
         if lines:
             yield f"Test {metric}", chart(lines, "inner step", metric)
+
+
+def _comparisons(group: list[Run]) -> dict[str, Any] | None:
+    """A table and charts of a group's variants and of its baselines' curves, if it has any."""
+    results = [run.result for run in group if run.result]
+    if not results or not (results[0]["variants"] or results[0]["baselines_by_inner_step"]):
+        return None
+    each = [{"as in training": result} | result["variants"] for result in results]
+    tests = {name: _pooled_test([seed[name] for seed in each]) for name in each[0]}
+    drawn = {name: comparison(test) for name, test in tests.items()}
+    charts = [(name, chart(lines, "inner step", metric)) for name, (lines, metric) in drawn.items()]
+    metric = drawn["as in training"][1]
+    return {"group": group, "tests": tests, "metric": metric, "charts": charts}
+
+
+def _pooled_test(tests: list[dict[str, Any]]) -> dict[str, Any]:
+    def pool(parts: Sequence[Any]) -> Any:
+        if isinstance(parts[0], list):
+            return list(map(pool, zip(*parts, strict=True)))
+        if parts[0].keys() == {"mean", "ci95"}:
+            return pooled(parts)
+        return {name: pool([part[name] for part in parts]) for name in parts[0]}
+
+    fields = "metrics", "by_inner_step", "baselines", "baselines_by_inner_step"
+    return {name: pool([test[name] for test in tests]) for name in fields}
 
 
 def _speed(run: Run) -> dict[str, float | None]:

@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from distmeta.data.source import joined
 from distmeta.errors import gradient_only
-from distmeta.learner import Meta, Metrics, Objective, Outcome, PyTree
+from distmeta.learner import Meta, Metrics, Objective, Outcome, PyTree, is_finite
 from distmeta.names import marked
 from distmeta.runtime.mesh import TASKS, WITHIN, weight_sharding
 from distmeta.runtime.plan import Block, Plan
@@ -134,7 +134,7 @@ def _outer_step(
     )
 
     grad_norm, weight_norm = _norm(gradient), _norm(trained)
-    finite = jnp.isfinite(grad_norm + weight_norm + _norm(meta.shared))
+    finite = jnp.isfinite(grad_norm + weight_norm) & is_finite(meta.shared)
     state = jax.tree.map(functools.partial(jnp.where, finite), updated, state)
     state = state._replace(
         step=state.step + 1,

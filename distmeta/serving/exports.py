@@ -40,10 +40,12 @@ def _write(model: stored.Stored, folder: Path) -> None:
         for name, file in backbone.files.items():
             shutil.copyfile(file, folder / stored.BACKBONE / name)
     if (model.path / stored.CONFIG).exists():
-        from distmeta.config.portable import portable_config
+        from distmeta.config.portable import learned_optimizers, portable_config
 
         config = portable_config(model.path / stored.CONFIG, folder)
         (folder / stored.CONFIG).write_text(config, "utf-8")
+        for name, place in learned_optimizers(model.path / stored.CONFIG).items():
+            _write(stored.read(place), folder / name)
     weights = safetensors.numpy.save({k: np.array(x, order="C") for k, x in model.arrays.items()})
     (folder / stored.WEIGHTS).write_bytes(weights)
     manifest = {

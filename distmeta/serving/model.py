@@ -30,6 +30,11 @@ def load(path: epath.PathLike, learner: Learner | None = None) -> "Model":
       learner: Needed for a run that was started from Python, which has no config.
     """
     found = stored.read(path)
+    if "optimizer" in found.record:
+        raise InputError(
+            f"{found.path} holds a learned optimizer, which labels nothing. Open it with "
+            "distmeta.load_optimizer."
+        )
     backbone = backbone_of(found)
     if learner is None:
         if not (found.path / stored.CONFIG).exists():

@@ -35,6 +35,9 @@ class _Loaded(optax.GradientTransformation):
 
     sha256: str
 
+    def __repr__(self) -> str:
+        return f"the learned optimizer {self.sha256[:16]}"
+
 
 @checked
 def load_optimizer(

@@ -21,6 +21,10 @@ OWN_DATA = {
     "table": overrides(TASK_COLUMN="device", TARGET_COLUMN="load"),
     "signal": overrides(FILTERS=2),
 }
+MADE_UP = ("sinusoid", "quadratic", "multi", "rastrigin")
+OPTIMIZERS = ("mnist", "quadratic", "multi", "rastrigin")
+BRIEFLY = {"WINDOW": 2, "EVAL_INNER_STEPS": 4, "TUNING_EPISODES": None}
+BRIEFLY |= {"learned_optimizer.variants": {}, "learned_optimizer.longer": None}
 # These start from other weights, and run in test_backbone.py and test_transfer.py.
 PRETRAINED = ("folder_pretrained", "signal_transfer")
 
@@ -28,8 +32,11 @@ PRETRAINED = ("folder_pretrained", "signal_transfer")
 @pytest.mark.parametrize("recipe", [name for name in recipes.shipped() if name not in PRETRAINED])
 def test_each_recipe_runs_and_its_saved_config_means_the_same(recipe, command, tmp_path, request):
     options, kind = SHORT, recipe.partition("_")[0]
-    data = None if kind == "sinusoid" else request.getfixturevalue(f"{kind}_path")
-    if kind in OWN_DATA:
+    data = None if kind in MADE_UP else request.getfixturevalue(f"{kind}_path")
+    if kind in OPTIMIZERS:
+        steps = {"Curriculum.lengths": (2, 4)} if "curriculum" in recipe else {"INNER_STEPS": 4}
+        options = [*SHORT, *overrides(**steps, **BRIEFLY), *["--data", data] * bool(data)]
+    elif kind in OWN_DATA:
         options = [*SHORT, *OWN_DATA[kind], "--data", data]
     elif data:
         sizes = {"WAYS": 2, "TRAIN_WAYS": 2, "QUERIES": 1, "TRAIN_SHOTS": 2, "TRAIN_QUERIES": 1}

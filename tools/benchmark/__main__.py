@@ -1,4 +1,4 @@
-"""Times distmeta and its peers on each workload, and prints a table of tasks per second."""
+"""Times distmeta and its peers on each workload, and prints tables of their rates."""
 
 import argparse
 import multiprocessing
@@ -6,9 +6,12 @@ import os
 import statistics
 import sys
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 from tools.benchmark import ours, peers
+from tools.benchmark.optimizers import contenders, textbook
 from tools.benchmark.workloads import WORKLOADS, initial_weights, random_batch
 
 
@@ -17,44 +20,83 @@ def new_process() -> ProcessPoolExecutor:
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
-def run_workload(label: str, names: list[str], seconds: float, rounds: int) -> dict[str, float]:
-    workload = WORKLOADS[label]
-    with new_process() as process:
-        problem = workload, initial_weights(workload), random_batch(workload, seed=0)
-        expected, step_seconds = process.submit(ours.first_step, *problem).result()
-        platform = process.submit(ours.platform).result()
-
+def race(
+    label: str,
+    entrants: dict[str, tuple[str, Callable[[], float]]],
+    our_rate: Callable[[float], float],
+    rounds: int,
+) -> dict[str, float]:
+    """Each peer's rate and distmeta's. `entrants` holds a peer's name and timer for each form."""
     rates: dict[str, float] = {}
     fastest, kept = None, new_process()
-    for variant in peers.variants(names, workload, platform):
+    for form, (name, timer) in entrants.items():
         process = new_process()
-        error = process.submit(peers.check, variant, expected).result()
-        rate = process.submit(peers.tasks_per_second, variant, seconds).result()
-        print(f"{label} {variant}: {rate:,.2f}/s, off by {error:.0e}", file=sys.stderr)
+        rate = process.submit(timer).result()
+        print(f"{label} {form}: {rate:,.2f}/s", file=sys.stderr)
         if rate > max(rates.values(), default=0):
-            fastest, kept, process = variant, process, kept
-        rates[variant.name] = max(rate, rates.get(variant.name, 0))
+            fastest, kept, process = form, process, kept
+        rates[name] = max(rate, rates.get(name, 0))
         process.shutdown()
     if fastest is None:
         sys.exit(f"None of these peers runs workload {label}.")
 
     # A machine's speed drifts, so the two figures that make the ratio are taken in turns.
-    pairs = []
+    (name, timer), pairs = entrants[fastest], []
     with kept:
         for _ in range(rounds):
-            theirs = kept.submit(peers.tasks_per_second, fastest, seconds).result()
-            mine = ours.tasks_per_second(workload, steps=round(seconds / step_seconds))
+            mine = our_rate(theirs := kept.submit(timer).result())
             print(f"{label} {fastest}: {theirs:,.2f}/s, distmeta: {mine:,.2f}/s", file=sys.stderr)
             pairs.append((theirs, mine))
-    rates[fastest.name], rates["distmeta"] = map(statistics.median, zip(*pairs, strict=True))
+    rates[name], rates["distmeta"] = map(statistics.median, zip(*pairs, strict=True))
     return rates
 
 
-def table(rates: dict[str, dict[str, float]], names: list[str]) -> str:
+def few_shot(label: str, names: list[str], seconds: float, rounds: int) -> dict[str, float]:
+    workload = WORKLOADS[label]
+    with new_process() as process:
+        problem = workload, initial_weights(workload), random_batch(workload, seed=0)
+        expected, step_seconds = process.submit(ours.first_step, *problem).result()
+        platform = process.submit(ours.platform).result()
+    entrants = {
+        str(variant): (variant.name, partial(peers.tasks_per_second, variant, expected, seconds))
+        for variant in peers.variants(names, workload, platform)
+    }
+    steps = round(seconds / step_seconds)
+    return race(label, entrants, lambda _: ours.tasks_per_second(workload, steps), rounds)
+
+
+def learned_optimizer(
+    label: str, names: list[str], seconds: float, rounds: int
+) -> dict[str, float]:
+    workload = textbook.WORKLOADS[label]
+    with new_process() as process:
+        weights, expected = process.submit(contenders.reference, workload).result()
+    entrants = {
+        name: (name, partial(contenders.peer_rate, name, workload, weights, expected, seconds))
+        for name in names
+        if name in contenders.PEERS
+    }
+    return race(
+        label, entrants, lambda rate: contenders.our_rate(workload, seconds, 2 * rate), rounds
+    )
+
+
+def update_table() -> str:
+    lines = ["| An update of a million parameters | ms |", "| --- | ---: |"]
+    for name in ("Adam", "SmallFC", "PerParameterMLP", "LSTM", "RNNprop"):
+        with new_process() as process:
+            time = process.submit(contenders.update_milliseconds, name).result()
+        lines.append(f"| {name} | {time:.3g} |")
+    return "\n".join(lines)
+
+
+def table(unit: str, rates: dict[str, dict[str, float]], names: list[str]) -> str:
+    names = [name for name in names if any(name in each for each in rates.values())]
+
     def figure(rate: float | None) -> str:
         return "-" if rate is None else f"{float(f'{rate:.3g}'):,.8g}"
 
-    rows = [["Tasks per second", *rates], ["---"] + ["---:"] * len(rates)]
+    rows = [[f"{unit} per second", *rates], ["---"] + ["---:"] * len(rates)]
     rows += [
         [name, *(figure(r.get(name)) for r in rates.values())] for name in [*names, "distmeta"]
     ]
@@ -66,7 +108,8 @@ def table(rates: dict[str, dict[str, float]], names: list[str]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="tools/benchmark.sh", description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    labels = [*WORKLOADS, *textbook.WORKLOADS, "update"]
+    parser.add_argument("--workloads", nargs="+", choices=labels, default=labels)
     parser.add_argument("--peers", nargs="+", choices=peers.PEERS, default=list(peers.PEERS))
     parser.add_argument("--seconds", type=float, default=4, help="how long to time each one")
     parser.add_argument("--rounds", type=int, default=3, help="of distmeta and the fastest peer")
@@ -74,11 +117,16 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as cache:
         # The fastest peer stays on the GPU while distmeta runs.
         os.environ |= {"DISTMETA_CACHE": cache, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-        rates = {
-            label: run_workload(label, options.peers, options.seconds, options.rounds)
-            for label in options.workloads
-        }
-    print(table(rates, options.peers))
+        kinds = (
+            ("Tasks", WORKLOADS, few_shot),
+            ("Inner steps", textbook.WORKLOADS, learned_optimizer),
+        )
+        for unit, known, run in kinds:
+            if chosen := [label for label in options.workloads if label in known]:
+                rates = {k: run(k, options.peers, options.seconds, options.rounds) for k in chosen}
+                print(table(unit, rates, options.peers), end="\n\n", flush=True)
+        if "update" in options.workloads:
+            print(update_table())
 
 
 if __name__ == "__main__":

@@ -78,7 +78,7 @@ def build(workload: Workload, weights: Weights) -> Peer:
 
     return Peer(
         load=jax.device_put,
-        gradient=lambda batch: jax.device_get(gradient(state[0], batch)),
+        checked=lambda batch: jax.device_get(gradient(state[0], batch)),
         step=step,
         wait=lambda: jax.block_until_ready(state),
     )

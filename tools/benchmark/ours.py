@@ -95,6 +95,13 @@ def train_arguments(workload: Workload, steps_per_line: int, folder: Path) -> li
     return [recipe, learner, *data, *overrides, "--workdir", str(folder / "run")]
 
 
+def train(arguments: list[str]) -> None:
+    command = [sys.executable, "-m", "distmeta", "train", *arguments]
+    finished = subprocess.run(command, capture_output=True, text=True)
+    if finished.returncode:
+        raise RuntimeError(finished.stderr)
+
+
 def logged_rate(folder: Path) -> float:
     """Tasks per second over the run in `folder`."""
     lines = map(json.loads, (folder / "run" / "metrics.jsonl").read_text().splitlines())
@@ -106,10 +113,7 @@ def tasks_per_second(workload: Workload, steps: int) -> float:
     """Over about so many outer steps, after a warm-up."""
     with tempfile.TemporaryDirectory() as folder:
         arguments = train_arguments(workload, max(1, steps // (_LINES - 1)), Path(folder))
-        command = [sys.executable, "-m", "distmeta", "train", *arguments]
-        finished = subprocess.run(command, capture_output=True, text=True)
-        if finished.returncode:
-            raise RuntimeError(finished.stderr)
+        train(arguments)
         return logged_rate(Path(folder))
 
 

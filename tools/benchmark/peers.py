@@ -10,9 +10,6 @@ from tools.benchmark.workloads import Weights, Workload, initial_weights, random
 JAX = "textbook JAX"
 PEERS = ("PyTorch", "higher", "TorchOpt", "torch.func", "torch.compile", "torch.compile(vmap)", JAX)
 
-# Rounding can flip a ReLU or a max-pool, which moves a float32 gradient by far more than an ulp.
-TOLERANCE = 1e-2
-
 
 class Variant(NamedTuple):
     name: str
@@ -41,19 +38,13 @@ def variants(names: list[str], workload: Workload, platform: str) -> Iterator[Va
             yield Variant(name, workload, channels_last=True)
 
 
-def check(variant: Variant, expected: Weights) -> float:
-    """The peer's relative distance from the expected meta-gradient. Call it before any timing."""
-    contender = _build(variant)
-    found = contender.gradient(contender.load(random_batch(variant.workload, seed=0)))
-    squared = sum(((found[key] - array) ** 2).sum() for key, array in expected.items())
-    error = float(squared / sum((array**2).sum() for array in expected.values())) ** 0.5
-    if not error < TOLERANCE:
-        raise RuntimeError(f"{variant} and distmeta differ by {error:.2g} of the meta-gradient.")
-    return error
-
-
-def tasks_per_second(variant: Variant, seconds: float) -> float:
-    return peer.tasks_per_second(_build(variant), variant.workload, seconds)
+def tasks_per_second(variant: Variant, expected: Weights, seconds: float) -> float:
+    """The peer must first find the expected meta-gradient."""
+    is_new, contender = not _build.cache_info().currsize, _build(variant)
+    batches = [random_batch(variant.workload, seed) for seed in range(4)]
+    if is_new:
+        peer.check_close(variant, contender.checked(contender.load(batches[0])), expected)
+    return variant.workload.tasks * peer.steps_per_second(contender, batches, seconds)
 
 
 @functools.cache

@@ -48,7 +48,8 @@ class Curriculum:
         return jnp.array(self.lengths)[standing.stage]
 
     def measured(self, curve: jax.Array) -> Metrics:
-        return {f"loss_at_{length}": curve[length] for length in self.lengths}
+        """Means over the last tenth of each length, as one minibatch's loss is mostly noise."""
+        return {f"loss_at_{n}": curve[n - n // 10 : n + 1].mean() for n in self.lengths}
 
     def after_validation(
         self, meta: Meta, step: int, means: Mapping[str, float]

@@ -1,5 +1,6 @@
 """An optimizer network at work on one problem."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from distmeta.problems.problem import Problem
 
 # A run has diverged once its loss passes this multiple of 1 + |its first loss|.
 _DIVERGED = 1e3
+_LAST_DRAWS = 16  # The last loss is the score, so it is a mean over so many minibatches.
 
 
 class Point(NamedTuple):
@@ -95,14 +97,20 @@ def curves(
 
     From where a run diverges, its loss counts as the ceiling.
     """
-    first_key, key = jax.random.split(key)
+    first_key, key, last_key = jax.random.split(key, 3)
     run, numbers = begin(network, problem, first_key), jnp.arange(steps)
     # A longer run of the same problem begins with the same minibatches.
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, numbers)
-    _, (parts, sizes) = advance(
+    end, (parts, sizes) = advance(
         network, weights, problem, run, numbers, keys, lambda _, t: (t.point.parts, t.step_size)
     )
-    parts = jax.tree.map(lambda a, b: jnp.concatenate([a[None], b]), run.point.parts, parts)
+    last_loss = functools.partial(problem.loss, end.point.params)
+    parts = jax.tree.map(
+        lambda first, each, last: jnp.concatenate([first[None], each[:-1], last.mean(0)[None]]),
+        run.point.parts,
+        parts,
+        jax.lax.map(last_loss, jax.random.split(last_key, _LAST_DRAWS)),
+    )
     named = {"loss": jax.tree.reduce(jnp.add, parts)}
     if not isinstance(parts, jax.Array):
         named |= {"_".join(["loss", *path]): x for path, x in by_path(parts).items()}

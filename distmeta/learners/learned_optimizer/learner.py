@@ -17,7 +17,7 @@ from distmeta.learners.learned_optimizer.curriculum import Curriculum
 from distmeta.learners.learned_optimizer.imitation import Imitation, taught
 from distmeta.learners.learned_optimizer.tuned import tuned
 from distmeta.optimizers.described import described
-from distmeta.optimizers.network import OptimizerNetwork
+from distmeta.optimizers.network import Fixed, OptimizerNetwork
 from distmeta.problems.problem import Problem, Problems, drawn, variants_of
 from distmeta.problems.wrappers import population
 
@@ -94,11 +94,18 @@ def learned_optimizer(
         if not isinstance(task, WithResident):
             raise InputError("A learned optimizer needs problem_data, mnist or glyphs as its data.")
         for problems in (trained_on, problem, *variants.values()):
-            jax.eval_shape(functools.partial(_check, network, problems, particles), task.resident)
-        jax.eval_shape(lambda task: network.check(begun(task, jax.random.key(0))), task)
+            # The data stays in NumPy, where a family can look at its values.
+            jax.eval_shape(functools.partial(check_problems, problems, task))
 
-    def begun(task: WithResident, key: jax.Array) -> PyTree:
-        return problem_of(trained_on, task, key).init(key)
+    def check_problems(problems: Problems, task: WithResident) -> None:
+        key = jax.random.key(0)
+        run = descent.begin(Fixed(), problem_of(problems, task, key), key)
+        for loss in jax.tree.leaves(run.point.parts):
+            if shape := loss.shape[particles > 1 :]:
+                raise InputError(f"A problem's loss must be a scalar, but has shape {list(shape)}.")
+        if problems is trained_on:
+            network.check(run.point.params)
+        network.start(run.point.params)
 
     in_training = functools.partial(problem_of, trained_on)
     second_order = getattr(estimator, "second_order", False)
@@ -188,12 +195,3 @@ def _length(steps: Length, meta: Meta, key: jax.Array) -> jax.Array | int:
         return steps.length(meta.shared)
     low, high = _bounds(steps)
     return low if low == high else jnp.round(low * (high / low) ** jax.random.uniform(key))
-
-
-def _check(network: OptimizerNetwork, problems: Problems, particles: int, data: PyTree) -> None:
-    key = jax.random.key(0)
-    problem = drawn(problems, key, data)
-    losses = problem.loss(problem.init(key), key)
-    if shapes := [jnp.shape(x) for x in jax.tree.leaves(losses) if jnp.ndim(x)]:
-        raise InputError(f"A problem's loss must be a scalar, but has shape {list(shapes[0])}.")
-    network.start((population(problem, particles) if particles > 1 else problem).init(key))
