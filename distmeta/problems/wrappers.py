@@ -26,7 +26,9 @@ class Sum(Family):
 
     def __call__(self, key: jax.Array, data: PyTree) -> Problem:
         def keys(key: jax.Array) -> list[tuple[str, jax.Array]]:
-            return list(zip(sorted(self.parts), jax.random.split(key, len(self.parts)), strict=True))
+            return list(
+                zip(sorted(self.parts), jax.random.split(key, len(self.parts)), strict=True)
+            )
 
         parts = {name: drawn(self.parts[name], own, data) for name, own in keys(key)}
         return Problem(

@@ -23,10 +23,7 @@ class Point(NamedTuple):
     params: PyTree
     gradient: PyTree
     parts: PyTree  # The problem's losses: each a scalar, or one for each particle.
-
-    @property
-    def loss(self) -> jax.Array:
-        return jax.tree.reduce(jnp.add, self.parts)
+    loss: jax.Array  # Their sum.
 
 
 class Run(NamedTuple):
@@ -75,9 +72,8 @@ def advance(
         updates, state = network.update(weights, run.state, run.seen(number))
         if moves is not None:
             updates = jax.tree.map(lambda u: jnp.where(moves, u, 0), updates)
-        point = _at(problem, optax.apply_updates(run.point.params, updates), key)
-        if not second_order:
-            point = point._replace(gradient=jax.lax.stop_gradient(point.gradient))
+        params = optax.apply_updates(run.point.params, updates)
+        point = (_at if second_order else _linearised)(problem, params, key)
         gradient = run.point.gradient
         size = -optax.tree.vdot(updates, gradient) / (optax.tree.vdot(gradient, gradient) + 1e-30)
         return Run(point, state, run.ceiling), observe(run, Taken(point, updates, size))
@@ -124,8 +120,29 @@ def curves(
 
 
 def _at(problem: Problem, params: PyTree, key: jax.Array) -> Point:
-    def total(params: PyTree) -> tuple[jax.Array, PyTree]:
+    def total(params: PyTree) -> tuple[jax.Array, tuple[PyTree, jax.Array]]:
         parts = problem.loss(params, key)
-        return jnp.sum(jax.tree.reduce(jnp.add, parts)), parts
+        loss = jax.tree.reduce(jnp.add, parts)
+        return jnp.sum(loss), (parts, loss)
 
-    return Point(params, *jax.grad(total, has_aux=True)(params))
+    gradient, losses = jax.grad(total, has_aux=True)(params)
+    return Point(params, gradient, *losses)
+
+
+def _linearised(problem: Problem, params: PyTree, key: jax.Array) -> Point:
+    """The gradient is a constant, and serves as the loss's derivative without a second pass."""
+    point = _at(problem, jax.lax.stop_gradient(params), key)
+    return point._replace(params=params, loss=_with_slope(point.loss, point.gradient, params))
+
+
+@jax.custom_jvp
+def _with_slope(loss: jax.Array, gradient: PyTree, params: PyTree) -> jax.Array:
+    return loss
+
+
+@_with_slope.defjvp
+def _slope(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    loss, gradient, _ = primals
+    changes = jax.tree.leaves(optax.tree.mul(gradient, tangents[2]))
+    total = sum(x.reshape(*loss.shape, -1).sum(-1) for x in changes)
+    return loss, jnp.asarray(total, loss.dtype)

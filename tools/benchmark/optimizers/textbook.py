@@ -1,12 +1,13 @@
 """The MLP and two optimizer networks as one would first write them. `xp` is jax.numpy or torch."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 WINDOW, BATCH, SIGMA = 20, 128, 0.01
 SHAPES = {"w1": (784, 20), "b1": (20,), "w2": (20, 10), "b2": (10,)}
-SIZE = sum(int(np.prod(shape)) for shape in SHAPES.values())
+SIZE = sum(map(math.prod, SHAPES.values()))
 TIMES = (1, 3, 10, 30, 100, 300, 1000, 3000, 10000, 30000, 100000)
 DECAYS = (0.9, 0.99, 0.999, 0.999, 0.9, 0.99, 0.999)
 
@@ -57,12 +58,12 @@ def loss(nn, params, x, y):
 def lstm(xp, cell, weights, state, gradient, params, t):
     g = xp.concatenate([gradient[name].reshape(-1) for name in SHAPES])
     size = xp.clip(xp.log(abs(g) + 2**-23) / 5, -1, None)
-    x = xp.stack([size, xp.clip(np.e**5 * g, -1, 1)], 1)
+    x = xp.stack([size, xp.clip(math.e**5 * g, -1, 1)], 1)
     h1, c1 = cell(weights["lstm_0"], x, *state[:2])
     h2, c2 = cell(weights["lstm_1"], h1, *state[2:])
     flat, start, new = 0.1 * _dense(weights["head"], h2), 0, {}
     for name, shape in SHAPES.items():
-        end = start + int(np.prod(shape))
+        end = start + math.prod(shape)
         new[name], start = params[name] + flat[start:end].reshape(shape), end
     return {name: new[name] for name in params}, [h1, c1, h2, c2]
 
@@ -75,7 +76,7 @@ def small_fc(xp, cell, weights, state, gradient, params, t):
         (m, v, r, c), g = state[name], gradient[name][..., None]
         m, v = m + rates[:3] * (g - m), v + rates[3:4] * (g**2 - v)
         if x.ndim > 1:
-            second, largest = np.argsort(SHAPES[name]).tolist()
+            largest, second = (0, 1) if x.shape[0] > x.shape[1] else (1, 0)
             r = r + rates[4:] * ((g**2 + 1e-30).mean(largest, keepdims=True) - r)
             c = c + rates[4:] * ((g**2 + 1e-30).mean(second, keepdims=True) - c)
             shares = r / (r.mean(second, keepdims=True) + 1e-9)

@@ -41,7 +41,7 @@ def build(workload, weights, compiled, vectorised):
         inner = torch.func.vmap(inner, (0, 0, None, None, None))
     if vectorised:
         inner = torch.func.vmap(inner, (0 if is_pes else None, 0, None, 0, 0))
-    inner = torch.compile(inner, dynamic=False) if compiled else inner
+    inner = torch.compile(inner, dynamic=False, fullgraph=True) if compiled else inner
     times = load(list(map(float, range(textbook.WINDOW))))
 
     def window(step, weights, live, x, y):
