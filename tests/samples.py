@@ -15,6 +15,9 @@ from distmeta.runtime.checkpoints import Checkpoints
 CHARACTERS = [f"Alphabet{a}/character{c:02}" for a in range(3) for c in range(1, 7)]
 CIFAR_CLASSES = [f"thing{i}" for i in range(18)]
 PARTS = {"train": slice(0, 8), "val": slice(8, 13), "test": slice(13, 18)}
+# Settings that leave a learned optimizer only a short test.
+BRIEFLY = {"WINDOW": 2, "EVAL_INNER_STEPS": 4, "TUNING_EPISODES": None}
+BRIEFLY |= {"learned_optimizer.variants": {}, "learned_optimizer.longer": None}
 
 
 def png(pixels):

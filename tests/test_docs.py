@@ -93,6 +93,20 @@ def test_the_python_example_of_an_export_runs(command, tmp_path, folder_path, mo
     assert names["answers"]["label"].to_list() == ["kind 20", "kind 21"]
 
 
+def test_the_examples_of_learned_optimizers_run(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = "docs/learned-optimizers.md"
+    (tmp_path / "groups.gin").write_text(*blocks(page, "gin"))
+    sizes = samples.overrides(STEPS=1, TASKS=1, EVAL_EPISODES=1, INNER_STEPS=2, **samples.BRIEFLY)
+    assert command("train", "groups.gin", *sizes, "--workdir", "groups")[0] == 0
+    assert command("train", "mnist_pes", "data/glyphs.gin", *sizes, "--workdir", "run")[0] == 0
+    assert command("export", "run", "optimizer")[0] == 0
+    exec("\n".join(blocks(page, "python")), names := {})
+    assert (names["params"]["w"] != 1).all()
+    assert samples.result_of(tmp_path / "runs/regression")["metrics"]["loss"]["mean"] < 1
+    assert names["found"].value <= names["found"].best_so_far[0]
+
+
 def test_the_table_of_results_has_every_recipe_and_is_as_the_tool_writes_it():
     page = (ROOT / "docs/results.md").read_text("utf-8")
     assert reproduce.updated(page, {}) == page

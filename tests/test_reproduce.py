@@ -16,7 +16,7 @@ def test_a_run_fills_its_own_row_and_leaves_the_rest_of_the_page(tmp_path):
 
     before, table, after = page.read_text("utf-8").split("\n\n")
     rows = {line.split("`")[1]: line for line in table.splitlines()[2:]}
-    fixed = [name for name in shipped() if not name.startswith(reproduce.OWN_DATA)]
+    fixed = [name for name in shipped() if name.startswith(reproduce.IN_TABLE)]
     assert (before, list(rows), after) == ("Before.", fixed, "After.\n")
     mse = samples.result_of(tmp_path / "sinusoid_finetune")["metrics"]["mse"]
     assert (

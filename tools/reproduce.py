@@ -21,7 +21,8 @@ HEADER = (
     "| Recipe | Protocol | Score | Time | Devices | Published | Source |\n"
     "| --- | --- | ---: | ---: | --- | ---: | --- |\n"
 )
-OWN_DATA = ("folder_", "signal_", "table_")  # These have no data set, and so no row.
+# The table holds the few-shot recipes that come with their data.
+IN_TABLE = ("cifar_fs_", "mini_imagenet_", "mixture_protonet", "omniglot_", "sinusoid_", "tfds_")
 NOT_RUN = ["", "not run to the end", "", ""]
 
 FINN, SNELL = "Finn et al. 2017", "Snell et al. 2017"
@@ -105,7 +106,7 @@ def updated(page: str, new: dict[str, list[str]]) -> str:
     rows = (
         [f"`{recipe}`", *figures.get(recipe, NOT_RUN), *PUBLISHED.get(recipe, ("", ""))]
         for recipe in shipped()
-        if not recipe.startswith(OWN_DATA)
+        if recipe.startswith(IN_TABLE)
     )
     lines = "".join(f"| {' | '.join(row)} |\n" for row in rows)
     return before + HEADER + lines + rest.removeprefix(table)
@@ -118,8 +119,8 @@ def main() -> None:
     parser.add_argument("--runs", type=Path, default=Path("runs/reproduce"))
     parser.add_argument("--page", type=Path, default=PAGE)
     options = parser.parse_args()
-    if unknown := sorted(set(options.recipes) - set(shipped())):
-        parser.error(f"not shipped recipes: {', '.join(unknown)}")
+    if unknown := [x for x in options.recipes if x not in shipped() or not x.startswith(IN_TABLE)]:
+        parser.error(f"not in the table: {', '.join(unknown)}")
 
     def write(new: dict[str, list[str]]) -> None:
         options.page.write_text(updated(options.page.read_text("utf-8"), new), "utf-8")

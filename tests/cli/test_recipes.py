@@ -23,8 +23,6 @@ OWN_DATA = {
 }
 MADE_UP = ("sinusoid", "quadratic", "multi", "rastrigin")
 OPTIMIZERS = ("mnist", "quadratic", "multi", "rastrigin")
-BRIEFLY = {"WINDOW": 2, "EVAL_INNER_STEPS": 4, "TUNING_EPISODES": None}
-BRIEFLY |= {"learned_optimizer.variants": {}, "learned_optimizer.longer": None}
 # These start from other weights, and run in test_backbone.py and test_transfer.py.
 PRETRAINED = ("folder_pretrained", "signal_transfer")
 
@@ -35,7 +33,7 @@ def test_each_recipe_runs_and_its_saved_config_means_the_same(recipe, command, t
     data = None if kind in MADE_UP else request.getfixturevalue(f"{kind}_path")
     if kind in OPTIMIZERS:
         steps = {"Curriculum.lengths": (2, 4)} if "curriculum" in recipe else {"INNER_STEPS": 4}
-        options = [*SHORT, *overrides(**steps, **BRIEFLY), *["--data", data] * bool(data)]
+        options = [*SHORT, *overrides(**steps, **samples.BRIEFLY), *["--data", data] * bool(data)]
     elif kind in OWN_DATA:
         options = [*SHORT, *OWN_DATA[kind], "--data", data]
     elif data:
