@@ -39,6 +39,7 @@ class Objective:
       contribute: `(meta, carry, task, key) -> (gradient, Outcome)`.
       returns_loss: `contribute` returns a scalar in place of the gradient. The loop then
         differentiates a whole chunk of tasks at once, and no task needs a gradient of its own.
+      sparse: A task touches little of the meta-parameters, so a chunk can hold many.
       init_carry: `(meta, task, key) -> carry`.
       update_shared: `(meta.shared, mean statistics) -> meta.shared`.
       trains: `meta.params ->` a tree of booleans that marks the arrays to update.
@@ -46,6 +47,7 @@ class Objective:
 
     contribute: Callable[[Meta, PyTree, PyTree, jax.Array], tuple[PyTree, Outcome]]
     returns_loss: bool = False
+    sparse: bool = False
     init_carry: Callable[[Meta, PyTree, jax.Array], PyTree] = lambda meta, task, key: ()
     update_shared: Callable[[PyTree, PyTree], PyTree] = lambda shared, statistics: shared
     trains: Callable[[PyTree], PyTree] = lambda params: jax.tree.map(lambda _: True, params)
@@ -55,8 +57,11 @@ Evaluate = Callable[[Meta, PyTree, jax.Array], Metrics]
 
 
 class Scorer(Protocol):
-    def __call__(self, evaluate: Evaluate, meta: Meta, tuning: int | None = None) -> Scores:
-        """Scores the episodes of the result or, to tune on, so many validation episodes."""
+    def __call__(self, evaluate: Evaluate, meta: Meta | None, tuning: int | None = None) -> Scores:
+        """Scores the episodes of the result or, to tune on, so many validation episodes.
+
+        A `meta` of None stands for what `init` made.
+        """
 
 
 Baselines = Callable[[Meta, Scorer], Mapping[str, Scores]]
@@ -86,6 +91,7 @@ class Learner:
       objectives: Keyed by the split that each draws its tasks from; most have only "train".
       evaluate: `(meta, task, key) -> metrics` on a held-out task. A metric is a scalar, or a
         vector with an entry for each inner step from step 0, the last being the score.
+      curve_every: So many inner steps lie between two entries of such a vector.
       untrained: Baselines by name. Each is like `evaluate`, and sees what `init` made.
       baselines: `(meta, scorer) ->` the scores of other methods, by name.
       variants: Further tests, by name. They play no part in validation.
@@ -107,6 +113,7 @@ class Learner:
     init: Callable[[jax.Array, PyTree], Meta]
     objectives: Mapping[str, Objective]
     evaluate: Evaluate
+    curve_every: int = 1
     untrained: Mapping[str, Evaluate] = dataclasses.field(default_factory=dict)
     baselines: Baselines = lambda meta, score: {}
     variants: Mapping[str, Variant] = dataclasses.field(default_factory=dict)

@@ -25,7 +25,7 @@ def adaptation_png(learner: Learner, meta: Meta, result: dict[str, Any], task: P
     rows = -(-(len(tests) + is_curve) // columns)
     figure = Figure(figsize=(4.8 * columns, 3.6 * rows), layout="constrained")
     for place, (title, test) in enumerate(tests.items(), 1):
-        lines, metric = comparison(test)
+        lines, metric = comparison(test, result["curve_every"])
         draw(axes := figure.add_subplot(rows, columns, place), lines, "inner step", metric)
         axes.set_title(title, parse_math=False)
     if is_curve:

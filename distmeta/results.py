@@ -18,14 +18,14 @@ from distmeta.data.record import saved_format
 from distmeta.data.source import SPLITS, Source
 from distmeta.errors import InputError
 from distmeta.experiment import Experiment
-from distmeta.learner import Evaluate, Meta, Scores
+from distmeta.learner import Evaluate, Learner, Meta, Scores
 from distmeta.runtime import hosts, run_directory
 from distmeta.runtime.arrays import sha256, unflatten
 from distmeta.runtime.checkpoints import Checkpoints
-from distmeta.runtime.evaluation import Evaluator, by_source, interval, intervals
+from distmeta.runtime.evaluation import Evaluator, by_source, final, interval, intervals
 from distmeta.runtime.mesh import to_devices
 from distmeta.runtime.plan import Plan, make_plan, one_task
-from distmeta.runtime.storage import resolve, to_json, write_whole
+from distmeta.runtime.storage import read_lines, resolve, to_json, write_whole
 
 _BASELINE_BATCH = 250
 
@@ -57,7 +57,7 @@ def evaluate(
         contextlib.closing(hosts.Clock(experiment.stall_seconds)) as clock,
     ):
         plan = make_plan(experiment)
-        return score(plan, Checkpoints(path), Evaluator(plan), split, episodes, clock.pulse)
+        return score(plan, path, Checkpoints(path), Evaluator(plan), split, episodes, clock.pulse)
 
 
 def _as_in_training(data: Source, record: dict[str, Any]) -> Source:
@@ -108,6 +108,7 @@ def _check_learned(trained_with: dict[str, str], experiment: Experiment) -> None
 
 def score(
     plan: Plan,
+    path: epath.Path,
     checkpoints: Checkpoints,
     evaluator: Evaluator,
     split: str,
@@ -123,15 +124,14 @@ def score(
     placed, learner = to_devices(meta, plan.abstract_state.meta), experiment.learner
     evaluator_of = functools.cache(functools.partial(Evaluator, plan))
 
-    def scorer(evaluate: Evaluate, meta: Meta, tuning: int | None = None) -> Scores:
+    def scorer(evaluate: Evaluate, meta: Meta | None, tuning: int | None = None) -> Scores:
         where = ("val", tuning) if tuning else (split, episodes)
-        return evaluator_of(evaluate)(meta, *where, between_batches)
+        return evaluator_of(evaluate)(meta or plan.initial_meta(), *where, between_batches)
 
     scores = evaluator(placed, split, episodes, between_batches)
     baselines = {**learner.baselines(placed, scorer)}
     if experiment.data.against_untrained:
-        initial = plan.initial_meta()
-        baselines |= {name: scorer(each, initial) for name, each in learner.untrained.items()}
+        baselines |= {name: scorer(each, None) for name, each in learner.untrained.items()}
     baselines |= _of_the_data(experiment.data, split, episodes, between_batches)
     last_params = {k: x for k, x in latest[1].arrays.items() if k.startswith("meta.params")}
     result = {
@@ -150,6 +150,8 @@ def score(
             name: _compared(scorer(variant.evaluate, placed), variant.baselines(placed, scorer))
             for name, variant in learner.variants.items()
         },
+        "curve_every": learner.curve_every,
+        "stability": hosts.exchange(_stability(learner, path) if hosts.is_leader() else None)[0],
         "last_step": latest[0],
         "train_seconds": latest[1].train_seconds,
         "params_sha256": sha256(last_params),
@@ -165,10 +167,27 @@ def _compared(scores: Scores, baselines: Mapping[str, Scores]) -> dict[str, Any]
         "metrics": intervals(scores),
         "by_inner_step": curves(scores),
         "baselines": {name: intervals(each) for name, each in baselines.items()},
+        "gains": {
+            name: intervals({k: x - other[k] for k, x in final(scores).items() if k in other})
+            for name, other in zip(baselines, map(final, baselines.values()), strict=True)
+        },
         "baselines_by_inner_step": {
             name: found for name, each in baselines.items() if (found := curves(each))
         },
     }
+
+
+def _stability(learner: Learner, path: epath.Path) -> dict[str, float] | None:
+    """The best validation score, and the mean of those after it: a tuner's measure of a run."""
+    lines = [line for line in read_lines(path / "metrics.jsonl") if line["split"] == "val"]
+    scores = np.array(
+        [learner.score({k: np.nan if x is None else x for k, x in line.items()}) for line in lines]
+    )
+    if not np.isfinite(scores).any():
+        return None
+    best, *later = scores[np.nanargmax(scores) :].tolist()
+    mean = float(np.mean(later or best))
+    return {"best": best, "deviation": best - mean, "score": mean}
 
 
 def _of_the_data(

@@ -135,7 +135,8 @@ def meta_train(
             step = int(state.step)
 
         finish_background_work()
-        run = results.score(plan, checkpoints, evaluator, "test", None, stop_if_asked)
+        metric_log.upload()
+        run = results.score(plan, path, checkpoints, evaluator, "test", None, stop_if_asked)
         with hosts.together():
             results.write(path, plan, run)
         return run

@@ -5,6 +5,7 @@ import re
 
 from distmeta.cli import startup
 from distmeta.cli.summary import summary
+from distmeta.config import recipes
 from distmeta.errors import InputError
 
 _INNER_STEPS = r"^\s*(INNER_STEPS|(distmeta\.)?InnerLoop\.steps)\b"
@@ -12,6 +13,9 @@ _INNER_STEPS = r"^\s*(INNER_STEPS|(distmeta\.)?InnerLoop\.steps)\b"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("workdir", metavar="DIR", help="a run directory")
+    parser.add_argument(
+        "fragments", nargs="*", metavar="FRAGMENT", help="a .gin file that changes the test's data"
+    )
     parser.add_argument("--split", choices=("train", "val", "test"), default="test")
     parser.add_argument(
         "--episodes", type=startup.count, metavar="N", help="default: EVAL_EPISODES"
@@ -39,7 +43,8 @@ def run(options: argparse.Namespace) -> None:
         if "EVAL_INNER_STEPS" in (path / "config.gin").read_text():
             # Nothing is trained here, so the only inner steps that can be meant are evaluation's.
             overrides = [re.sub(_INNER_STEPS, "EVAL_INNER_STEPS", line) for line in overrides]
-        experiment, _ = load([path / "config.gin"], overrides, options.data, evaluating=True)
+        files = [path / "config.gin", *map(recipes.find, options.fragments)]
+        experiment, _ = load(files, overrides, options.data, evaluating=True)
     result = evaluate(experiment, path, options.split, options.episodes).result
     if hosts.is_leader():
         print(to_json(result, indent=2).rstrip() if options.json else summary(result))

@@ -14,7 +14,8 @@ def summary(result: dict[str, Any]) -> str:
         rows = list(zip(*curves.values(), strict=False))
         last = len(rows) - 1
         for step in [*range(0, last, 1 if last <= 20 else -(-last // 10)), last]:
-            lines.append(f"{step:10}" + "".join(f"{_interval(point):>22}" for point in rows[step]))
+            cells = "".join(f"{_interval(point):>22}" for point in rows[step])
+            lines.append(f"{step * result['curve_every']:10}{cells}")
     for name, variant in result["variants"].items():
         lines.append(f"{name}: {_each(variant['metrics'])}")
         lines += [f"  {other}: {_each(scores)}" for other, scores in variant["baselines"].items()]
@@ -30,7 +31,7 @@ def _each(metrics: dict[str, dict[str, float]]) -> str:
 
 
 def _interval(point: dict[str, float]) -> str:
-    if point["ci95"] < 1e-12 * abs(point["mean"]) or point["ci95"] == 0:  # A tuned rate, say.
+    if point["ci95"] <= 1e-6 * abs(point["mean"]):  # A tuned rate, say.
         return f"{point['mean']:.4g}"
     form = ".2e" if 0 < abs(point["mean"]) < 1e-3 else ".4f"  # A table's units may be tiny.
     return f"{point['mean']:{form}} +/- {point['ci95']:{form}}"

@@ -16,7 +16,7 @@ def data_record(source: Source, task: Any) -> dict[str, Any]:
         arrays = {name: x for name, x in task._asdict().items() if x is not None}
         record["episode"] = {name: [x.dtype.name, x.shape] for name, x in arrays.items()}
         record["class_count"] = int(task.class_count or 0)
-    return record
+    return {**record, **source.record}
 
 
 def saved_format(record: dict[str, Any]) -> Format:

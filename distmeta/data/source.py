@@ -70,6 +70,7 @@ class Source:
       digest: Identifies the data and its division. A run refuses to resume if that changes.
       settings: Plain values that must not change either.
       format: Is saved with the model, so that it can read new files.
+      record: Plain values that are saved with it too.
       read_as: Gives this source under an earlier run's format, if that is fitted to the data.
       members: The names of each split's classes or tasks, if the user's files decide them.
       outputs: The number of classes, if all tasks share them.
@@ -86,6 +87,7 @@ class Source:
     digest: str | None = None
     settings: Mapping[str, object] = dataclasses.field(default_factory=dict)
     format: Format | None = None
+    record: Mapping[str, object] = dataclasses.field(default_factory=dict)
     read_as: Callable[[Any], "Source"] | None = None
     members: Mapping[str, Sequence[str]] | None = None
     outputs: int | None = None

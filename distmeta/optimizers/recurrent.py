@@ -44,7 +44,8 @@ class LSTM(OptimizerNetwork):
 
     def init(self, key: jax.Array) -> PyTree:
         taps = math.prod(self.kernel)
-        return lstm_layers.new_layers(key, taps * (2 if self.log_sign else 1), self.hidden, taps)
+        inputs = taps * (2 if self.log_sign else 1)
+        return _quiet(lstm_layers.new_layers(key, inputs, self.hidden, taps))
 
     def start(self, params: PyTree) -> PyTree:
         kernel = tuple(self.kernel)
@@ -82,7 +83,7 @@ class RNNprop(OptimizerNetwork):
 
     def init(self, key: jax.Array) -> PyTree:
         first, rest = jax.random.split(key)
-        layers = lstm_layers.new_layers(rest, self.embedding, self.hidden, 1)
+        layers = _quiet(lstm_layers.new_layers(rest, self.embedding, self.hidden, 1))
         return layers | {"embedding": new_layer(first, 2, self.embedding)}
 
     def start(self, params: PyTree) -> PyTree:
@@ -109,6 +110,12 @@ def normalised(
     mean, square = jnp.split(moments / (1 - _DECAY ** (step + 1)), 2)
     # With epsilon inside the root, the derivative is finite at zero.
     return jnp.concatenate([gradient, mean]) * jax.lax.rsqrt(square + 1e-16), moments
+
+
+def _quiet(layers: PyTree) -> PyTree:
+    """With a small head. A full-sized one moves all coordinates the same way, which can saturate
+    a network so that no meta-gradient is left."""
+    return layers | {"head": jax.tree.map(lambda w: 0.01 * w, layers["head"])}
 
 
 def _layout(params: PyTree, taps: int) -> tuple[int, int]:

@@ -25,18 +25,18 @@ class Line(NamedTuple):
     label: str | None = None
 
 
-def curve(group: int, points: Sequence[Point], label: str | None = None) -> Line:
+def curve(group: int, points: Sequence[Point], every: int, label: str | None = None) -> Line:
     """Of a score at each inner step."""
     means, spreads = ([point[part] for point in points] for part in ("mean", "ci95"))
-    return Line(group, range(len(points)), means, spreads, label)
+    return Line(group, range(0, every * len(points), every), means, spreads, label)
 
 
-def comparison(test: dict[str, Any]) -> tuple[list[Line], str]:
+def comparison(test: dict[str, Any], every: int) -> tuple[list[Line], str]:
     """The curves of a result or a variant, beside those of its baselines, and their metric."""
     own, others = test["by_inner_step"], test["baselines_by_inner_step"]
-    name = "loss" if others else min(own, key=lambda name: name == "loss")
-    lines = [curve(0, own[name], "learned" if others else None)]
-    return lines + [curve(i, others[k][name], k) for i, k in enumerate(others, 1)], name
+    name = "loss" if others and "accuracy" not in own else min(own, key=lambda k: k == "loss")
+    lines = [curve(0, own[name], every, "learned" if others else None)]
+    return lines + [curve(i, others[k][name], every, k) for i, k in enumerate(others, 1)], name
 
 
 def colour(group: int) -> str:

@@ -59,9 +59,10 @@ def _by_inner_step(groups: Groups, metrics: list[str]) -> Iterator[tuple[str, st
     for metric in metrics:
         lines = []
         for i, group in enumerate(groups):
-            curves = [run.result["by_inner_step"].get(metric, ()) for run in group if run.result]
+            results = [run.result for run in group if run.result]
+            curves = [result["by_inner_step"].get(metric, ()) for result in results]
             if points := [pooled(step) for step in zip(*curves, strict=True)]:
-                lines.append(curve(i, points))
+                lines.append(curve(i, points, results[0]["curve_every"]))
         if lines:
             yield f"Test {metric}", chart(lines, "inner step", metric)
 
@@ -73,7 +74,7 @@ def _comparisons(group: list[Run]) -> dict[str, Any] | None:
         return None
     each = [{"as in training": result} | result["variants"] for result in results]
     tests = {name: _pooled_test([seed[name] for seed in each]) for name in each[0]}
-    drawn = {name: comparison(test) for name, test in tests.items()}
+    drawn = {name: comparison(test, results[0]["curve_every"]) for name, test in tests.items()}
     charts = [(name, chart(lines, "inner step", metric)) for name, (lines, metric) in drawn.items()]
     metric = drawn["as in training"][1]
     return {"group": group, "tests": tests, "metric": metric, "charts": charts}

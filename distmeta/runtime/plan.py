@@ -183,10 +183,11 @@ def make_plan(experiment: Experiment, devices: Sequence[jax.Device] | None = Non
     budget = _CHUNK_VALUES.get(jax.default_backend(), _ACCELERATOR_CHUNK_VALUES)
     slots, step_bytes = {}, 1
     for name, example in examples.items():
-        init_carry = experiment.learner.objectives[name].init_carry
+        objective = experiment.learner.objectives[name]
         key = jax.eval_shape(jax.random.key, 0)
-        carry = jax.eval_shape(init_carry, meta, joined(example, resident("train")), key)
-        values = sum(x.size for x in jax.tree.leaves((meta.params, example, carry)))
+        carry = jax.eval_shape(objective.init_carry, meta, joined(example, resident("train")), key)
+        weights = () if objective.sparse else meta.params
+        values = sum(x.size for x in jax.tree.leaves((weights, example, carry)))
         width = experiment.chunk or max(1, budget // values)
         slots[name] = Slots.fit(mesh, tasks[name], width)
         per_device = slots[name].chunks * slots[name].width

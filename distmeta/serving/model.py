@@ -19,15 +19,26 @@ from distmeta.errors import InputError
 from distmeta.learner import Learner, Meta
 from distmeta.runtime.arrays import unflatten
 from distmeta.serving import answers, stored
+from distmeta.serving.features import RuleModel, SubspaceModel
+from distmeta.serving.ranking import GraphModel
+
+# By the key that each one's learner puts in its record.
+_KINDS: dict[str, Any] = {
+    "set_transformer": GraphModel,
+    "subspace": SubspaceModel,
+    "rule": RuleModel,
+}
 
 Answer = Callable[[np.ndarray, pl.Series | None], pl.DataFrame]  # From inputs and their tasks.
 
 
-def load(path: epath.PathLike, learner: Learner | None = None) -> "Model":
+def load(
+    path: epath.PathLike, learner: Learner | None = None
+) -> "Model | GraphModel | SubspaceModel | RuleModel":
     """Opens an export, or a run directory's best checkpoint.
 
     Args:
-      learner: Needed for a run that was started from Python, which has no config.
+      learner: Needed for a few-shot run that was started from Python, which has no config.
     """
     found = stored.read(path)
     if "optimizer" in found.record:
@@ -35,6 +46,9 @@ def load(path: epath.PathLike, learner: Learner | None = None) -> "Model":
             f"{found.path} holds a learned optimizer, which labels nothing. Open it with "
             "distmeta.load_optimizer."
         )
+    for key, kind in _KINDS.items():
+        if key in found.record:
+            return kind.of(found)
     backbone = backbone_of(found)
     if learner is None:
         if not (found.path / stored.CONFIG).exists():
@@ -148,6 +162,8 @@ class Adapted:
 
     def predict(self, queries: Any) -> pl.DataFrame:
         """A row for each query, as `distmeta predict` writes them. Takes what `adapt` does."""
+        if queries is None:
+            raise InputError("This model needs --query. Only a graph's has its own nodes to rank.")
         if not (parts := list(map(self._answered, self.model.format.queries(queries)))):
             raise InputError("There are no queries.")
         return pl.concat(parts)

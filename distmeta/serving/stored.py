@@ -19,7 +19,14 @@ class Stored(NamedTuple):
     path: epath.Path
     arrays: dict[str, np.ndarray]  # By their names in a checkpoint, which all begin with "meta.".
     step: int
-    record: dict[str, Any]  # Of the data.
+    record: dict[str, Any]  # Of the data, and what the learner asked to have saved.
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """The meta-parameters, if they are nested dicts."""
+        from flax.traverse_util import unflatten_dict
+
+        return unflatten_dict(self.arrays, ".")["meta"]["params"]
 
 
 def read(where: epath.PathLike) -> Stored:

@@ -1,0 +1,107 @@
+"""Tasks on one graph: episodes of a label, and edges with negative samples."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from distmeta.checks import Count, Seed, checked
+from distmeta.data.addresses import Addresses, distinct
+from distmeta.data.files import DataPath, existing
+from distmeta.data.source import Source
+from distmeta.data.splits import Shares, split_by_seed
+from distmeta.errors import InputError
+
+STRUCTURE = "structure"  # The split whose tasks are edges.
+
+
+class Nodes(NamedTuple):
+    """An episode of one label, as node numbers."""
+
+    positives: Any
+    negatives: Any
+    queries: Any
+    answers: Any  # 1 for a query that has the label.
+    node_count: Any
+
+
+class Edge(NamedTuple):
+    node: Any
+    contexts: Any  # Its neighbour, and then the negative samples.
+
+
+@checked
+def graph(
+    path: DataPath = None,
+    positives: Count = 10,
+    negatives: Count = 20,
+    negative_samples: Count = 5,
+    shares: Shares | None = None,
+    seed: Seed = 0,
+) -> Source:
+    """The labels are split, and all splits share the nodes and edges.
+
+    Args:
+      path: A .mat file, or a folder or zip with a list of edges and a list of labels.
+      positives: Nodes with the label in the support, and as many again among the queries.
+      negatives: The same, without it.
+      negative_samples: For each edge, drawn by degree to the power 0.75.
+      shares: Of the labels. By default 60% train and 20% are tested, both rounded down.
+    """
+    from scipy.stats.sampling import DiscreteGuideTable  # These two are slow to import.
+
+    from distmeta.data.graph_files import read_graph
+
+    if path is None:
+        raise InputError("This recipe needs a graph. Pass --data.")
+    found = read_graph(existing(path))
+    count, labels = len(found.nodes), np.array(found.labels)
+    train, test = 3 * len(labels) // 5, len(labels) // 5
+    split = split_by_seed(labels, shares or (train or 1, len(labels) - train - test, test), seed)
+    starts, members = found.members.indptr, found.members.indices
+    sizes = np.diff(starts)
+    usable = (sizes > 2 * positives) & (count - sizes >= 2 * negatives)
+    pools = {k: np.flatnonzero(usable & np.isin(labels, v)) for k, v in split.classes.items()}
+    for name, pool in pools.items():
+        if not len(pool):
+            raise InputError(
+                f"None of the {len(split.classes[name])} labels of the {name} split has more than "
+                f"{2 * positives} nodes and at least {2 * negatives} others ({usable.sum()} of all "
+                f"{len(labels)} do). Lower POSITIVES or NEGATIVES, or try another DATA_SEED."
+            )
+    # Before the ith member of a label lie so many other nodes. Offsets keep all labels in order.
+    label_of = np.repeat(np.arange(len(labels)), sizes)
+    others_before = members - (np.arange(len(members)) - starts[label_of]) + count * label_of
+    edges = found.edges.tocoo()
+    by_weight = DiscreteGuideTable(edges.data)
+    by_degree = DiscreteGuideTable(found.edges.sum(1) ** 0.75)
+
+    def edge(addresses: Addresses) -> Edge:
+        uniform = addresses.uniform("edge", 1 + negative_samples) + 2.0**-54  # Never 0.
+        chosen = by_weight.ppf(uniform[:, 0]).astype(int)
+        contexts = np.column_stack([edges.col[chosen], by_degree.ppf(uniform[:, 1:])])
+        return Edge(edges.row[chosen].astype(np.int32), contexts.astype(np.int32))
+
+    def episode(addresses: Addresses) -> Nodes:
+        pool = pools[addresses.split]
+        label = pool[(len(pool) * addresses.uniform("label")).astype(int)]
+        start = starts[label, None]
+        inside = members[start + distinct(addresses.uniform("with", 2 * positives), sizes[label])]
+        ranks = distinct(addresses.uniform("without", 2 * negatives), count - sizes[label])
+        outside = (
+            ranks + others_before.searchsorted(ranks + count * label[:, None], "right") - start
+        )
+        queries = np.hstack([inside[:, positives:], outside[:, negatives:]])
+        answers = np.tile(np.arange(positives + negatives) < positives, (len(label), 1))
+        parts = inside[:, :positives], outside[:, :negatives], queries, answers
+        return Nodes(*(x.astype(np.int32) for x in (*parts, np.full(len(label), count))))
+
+    return Source(
+        name="graph",
+        sample=lambda addresses: (edge if addresses.split == STRUCTURE else episode)(addresses),
+        seed=seed,
+        split_name=split.name,
+        digest=found.digest,
+        settings={"sizes": (positives, negatives, negative_samples), "split": split.name},
+        members=split.classes,
+        record={"nodes": found.nodes},
+    )

@@ -1,0 +1,131 @@
+"""Tasks that are a few entries of one column of a matrix, whose rows are called states."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from distmeta.checks import Count, check_fields
+from distmeta.data.addresses import Addresses
+from distmeta.data.source import Source
+from distmeta.errors import InputError
+from distmeta.runtime.arrays import sha256
+
+_PIECE_VALUES = 2**22  # A pass over a matrix reads so many at a time.
+_SPARE, _MAX_PASSES = 20, 30
+
+
+@dataclasses.dataclass(frozen=True)
+class Draws:
+    """How many states a task draws, with replacement. The last two are drawn twice."""
+
+    main: Count = 32
+    covariance: Count = 32
+    weight: Count = 32
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+
+class States(NamedTuple):
+    rows: Any
+    points: Any = None  # Their coordinates, if they have any.
+    values: Any = None  # The column's entries there.
+
+
+class Entries(NamedTuple):
+    column: Any
+    column_count: Any
+    main: States  # [N]
+    covariance: States  # [2, J]
+    weight: States  # [2, M]
+    whole: Any = None  # The column, if the matrix is in memory.
+
+
+class Truth(NamedTuple):
+    """What stays on the devices. A held-out task is one whole column."""
+
+    states: States  # All of them.
+    basis: Any  # [states, rank]: the top left singular vectors of the training matrix.
+    column_count: Any  # Of the split.
+
+
+def matrix_source(
+    name: str,
+    matrices: dict[str, np.ndarray],
+    rank: int,
+    draws: Draws,
+    seed: int,
+    place: Callable[[np.ndarray, np.ndarray | float], np.ndarray] | None = None,
+) -> Source:
+    """Of a `[states, columns]` matrix for each split. Those that are missing use "train".
+
+    Args:
+      place: From rows and pairs of uniform numbers to a point in each of those states.
+    """
+    train = matrices["train"]
+    size, width = train.shape
+    if rank > min(size, width):
+        raise InputError(f"RANK is {rank}, but the matrix is only {size:,} x {width:,}.")
+    basis, digest = top_subspace(name, train, rank)
+    everywhere = States(rows := np.arange(size, dtype=np.int32), place and place(rows, 0.5))
+
+    def sample(addresses: Addresses) -> Entries | np.ndarray:
+        if not addresses.training:  # So many episodes as there are columns score each once.
+            matrix = matrices.get(addresses.split, train)
+            return np.asarray(matrix[:, addresses.indices % matrix.shape[1]].T, np.float32)
+        column = (width * addresses.uniform("column")).astype(np.int32)
+
+        def states(name: str, *shape: int, read: bool = True) -> States:
+            rows = (size * addresses.uniform(name, *shape)).astype(np.int32)
+            points = place and place(rows, addresses.uniform(f"{name} points", *shape, 2))
+            return States(rows, points, np.float32(train[rows.T, column].T) if read else None)
+
+        return Entries(
+            column,
+            np.full(len(column), width, np.int32),
+            states("main", draws.main),
+            states("covariance", 2, draws.covariance, read=False),
+            states("weight", 2, draws.weight),
+            None if isinstance(train, np.memmap) else train.T[column].astype(np.float32),
+        )
+
+    return Source(
+        name=name,
+        sample=sample,
+        resident=lambda split: Truth(
+            everywhere, basis, np.int32(matrices.get(split, train).shape[1])
+        ),
+        seed=seed,
+        digest=digest,
+        settings={"rank": rank, "draws": draws},
+    )
+
+
+def top_subspace(name: str, matrix: np.ndarray, rank: int) -> tuple[np.ndarray, str]:
+    """The top left singular vectors, and a digest. It reads the matrix in pieces, in its order."""
+    is_tall = not matrix.flags.f_contiguous
+    stored = matrix if is_tall else matrix.T
+    step = max(1, _PIECE_VALUES // stored.shape[1])
+    pieces = [stored[i : i + step] for i in range(0, len(stored), step)]
+    for i, piece in enumerate(pieces):
+        for row, column in np.argwhere(~(abs(piece) <= np.finfo(np.float32).max))[:1]:
+            place = (int(i * step + row), int(column))[:: 1 if is_tall else -1]
+            raise InputError(f"Entry {place} of {name} is {piece[row, column]}. Fill it in.")
+    digest = sha256({str(i): np.array(sha256({"": piece})) for i, piece in enumerate(pieces)})
+
+    # Subspace iteration, until the wanted eigenvalues of the Gram matrix stop changing.
+    width = min(2 * rank + _SPARE, stored.shape[1])
+    vectors, values = np.random.default_rng(0).normal(size=(stored.shape[1], width)), np.zeros(rank)
+    for _ in range(_MAX_PASSES):
+        vectors = np.linalg.qr(vectors).Q
+        product = functools.reduce(np.add, (piece.T @ (piece @ vectors) for piece in pieces))
+        (new, rotation), old = np.linalg.eigh(vectors.T @ product), values
+        top, vectors, values = vectors @ rotation[:, ::-1][:, :rank], product, new[::-1][:rank]
+        if np.allclose(values, old, 1e-9, 1e-12 * values[0]):
+            break
+    if is_tall:
+        top = np.linalg.qr(np.vstack([piece @ top for piece in pieces])).Q
+    return top.astype(np.float32), digest

@@ -1,0 +1,47 @@
+"""Reads a text file with a few cells on each line, such as an edge list. It may have no header."""
+
+from typing import NamedTuple
+
+import polars as pl
+
+from distmeta.data.files import File
+from distmeta.errors import InputError
+
+_QUOTED = r' *"(?:[^"]|"")*" *'
+
+
+class Lines(NamedTuple):
+    name: str
+    frame: pl.DataFrame  # The `line` number, and its `cells`.
+
+    def column(self, place: int) -> pl.Series:
+        return self.frame["cells"].list.get(place, null_on_oob=True)
+
+    def refuse(self, wrong: pl.Series, why: str) -> None:
+        """Names the first line that is `wrong`, if there is one."""
+        for line, cells in self.frame.filter(wrong).head(1).iter_rows():
+            raise InputError(f"Line {line} of {self.name} {why}: {', '.join(cells):.200}")
+
+    def without_first(self) -> "Lines":
+        return self._replace(frame=self.frame[1:])
+
+
+def read_lines(file: File) -> Lines:
+    """Cells end at a tab, semicolon or comma, or else at spaces. # and % start comment lines."""
+    text = pl.col("text")
+    frame = pl.DataFrame({"text": file.text().splitlines()}, {"text": pl.String})
+    frame = frame.with_row_index("line", 1).filter(~text.str.contains(r"^\s*[#%]|^[\s,;]*$"))
+    if frame.is_empty():
+        raise InputError(f"{file} is empty.")
+    unquoted = frame["text"].head(100).str.replace_all(_QUOTED, "x").str.strip_chars()
+    shared = (c for c in "\t;," if 2 * unquoted.str.contains(c, literal=True).sum() > len(unquoted))
+    if separator := next(shared, None):
+        cells = text.str.strip_chars_end(f"{separator} ") + separator
+        cells = cells.str.extract_all(f"(?:{_QUOTED}|[^{separator}]*){separator}")
+        cell = pl.element().str.strip_suffix(separator).str.strip_chars()
+    else:
+        cells, cell = text.str.extract_all(rf"{_QUOTED}|\S+"), pl.element().str.strip_chars()
+    cell = cell.str.replace(r'^"(.*)"$', "$1").str.replace_all('""', '"', literal=True)
+    lines = Lines(str(file), frame.select("line", cells=cells.list.eval(cell.str.normalize())))
+    lines.refuse(lines.frame["cells"].list.contains(""), "has an empty cell")
+    return lines
