@@ -1,3 +1,4 @@
+import logging
 import os
 
 # Before JAX loads: no accelerator, no cluster, no cloud look-ups. Child processes inherit these.
@@ -60,6 +61,20 @@ def mnist_path(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def graph_path(tmp_path_factory):
+    return samples.write_graph(tmp_path_factory.mktemp("graph"))
+
+
+@pytest.fixture(scope="session")
+def matrix_path(tmp_path_factory):
+    rng, path = np.random.default_rng(0), tmp_path_factory.mktemp("matrix") / "matrix.npy"
+    np.save(
+        path, rng.normal(size=(40, 3)) @ rng.normal(size=(3, 70)) + 0.1 * rng.normal(size=(40, 70))
+    )
+    return path
+
+
+@pytest.fixture(scope="session")
 def tfds_path(tmp_path_factory):
     return samples.write_tfds(tmp_path_factory.mktemp("tfds"))
 
@@ -87,6 +102,8 @@ def command(capsys):
 
     def run(*arguments):
         status = cli.run([str(argument) for argument in arguments])
+        log = logging.getLogger("distmeta")  # Its handler must not outlive this test's streams.
+        log.handlers, log.propagate = [], True
         return status, *capsys.readouterr()
 
     return run

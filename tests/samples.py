@@ -18,6 +18,8 @@ PARTS = {"train": slice(0, 8), "val": slice(8, 13), "test": slice(13, 18)}
 # Settings that leave a learned optimizer only a short test.
 BRIEFLY = {"WINDOW": 2, "EVAL_INNER_STEPS": 4, "TUNING_EPISODES": None}
 BRIEFLY |= {"learned_optimizer.variants": {}, "learned_optimizer.longer": None}
+TINY_RULE = {"WIDTHS": (), "BATCH": 4, "SHOTS": 2, "WINDOW": 1, "INNER_STEPS": 2, "PROBE_EVERY": 1}
+TINY_RULE |= {f"UnsupervisedRule.{name}": 2 for name in ("outputs", "hidden", "signal", "readout")}
 
 
 def png(pixels):
@@ -178,3 +180,17 @@ def write_mnist(folder):
 
 def last_state(workdir):
     return Checkpoints(epath.Path(workdir)).latest()[1].arrays
+
+
+def planted_graph(nodes=240, groups=10, size=48):
+    """Edges and memberships as pairs of numbers from 1. Members of a group are often linked."""
+    rng = np.random.default_rng(0)
+    inside = rng.permuted(np.tile(np.arange(nodes) < size, (groups, 1)), axis=1)
+    linked = rng.random((nodes, nodes)) < np.where(inside.T @ inside, 0.5, 0.02)
+    return np.argwhere(np.triu(linked, 1)) + 1, np.argwhere(inside.T) + 1
+
+
+def write_graph(folder):
+    for name, pairs in zip(("edges.csv", "labels.csv"), planted_graph(), strict=True):
+        np.savetxt(folder / name, pairs, "%d", ",")
+    return folder

@@ -1,5 +1,8 @@
 """What every learner must satisfy. Add a new learner to `CASES`."""
 
+import tempfile
+from pathlib import Path
+
 import jax
 import numpy as np
 import optax
@@ -49,7 +52,36 @@ LSTM, BACKPROP = distmeta.LSTM((3, 2), log_sign=2.0), distmeta.Backprop(2)
 TRICKS = [distmeta.RandomScaling, distmeta.ConvexCompanion]
 SUM = distmeta.Sum({"net": MLP, "bowl": distmeta.Quadratic(2, 2)})
 
+_FOLDER = tempfile.TemporaryDirectory()
+GRAPH = distmeta.graph(samples.write_graph(Path(_FOLDER.name)), positives=2, negatives=3)
+MATRIX = distmeta.synthetic_matrix(2, 6, 5, [2, 1.5, 0.2], distmeta.Draws(3, 4, 5))
+RULE = distmeta.UnsupervisedRule(outputs=3, hidden=2, signal=2, readout=1, rate=0.01)
+
 CASES = {
+    "metatne": case(
+        distmeta.metatne(distmeta.SetTransformer(4, 2, 3), features=4, decay=1.0, decay_every=2),
+        data=GRAPH,
+        tasks={"train": 5, "structure": 11},
+        optimizer=optax.sgd(1e-3, 0.9),
+    ),
+    "lissa": case(distmeta.subspace(norm="running"), data=MATRIX),
+    "explicit weights with a network": case(
+        distmeta.subspace("explicit", hidden=(4,)), data=distmeta.puddle_world(2, bins=3)
+    ),
+    "unsupervised rule": case(
+        distmeta.unsupervised_rule(
+            RULE,
+            (),
+            6,
+            distmeta.Backprop(2),
+            4,
+            probe_every=2,
+            shots=3,
+            mixture=distmeta.GaussianMixture(2, 2, 5),
+        ),
+        data=distmeta.problem_data(),
+        optimizer=optax.sgd(0.1, 0.9),
+    ),
     "quadratic_lstm": optimizer_case(distmeta.Quadratic(3, 2), LSTM, distmeta.Backprop(2, True)),
     "mnist_lstm and multi_loss_lstm": optimizer_case(SUM, LSTM, BACKPROP, steps=(2, 7)),
     "mnist_rnnprop": optimizer_case(MLP, distmeta.RNNprop((2,)), BACKPROP, tricks=TRICKS),
@@ -121,7 +153,7 @@ def test_five_pes_slots_move_from_two_devices_to_three():
     toys.assert_close(moved, stayed, 1e-4)
 
 
-@pytest.mark.parametrize("name", ["reptile", "two objectives"])
+@pytest.mark.parametrize("name", ["reptile", "two objectives", "metatne", "lissa"])
 def test_a_resumed_run_has_the_same_bits(name, tmp_path):
     case = CASES[name]
     unbroken = distmeta.meta_train(toys.experiment(**case), tmp_path / "unbroken").result

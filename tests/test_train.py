@@ -6,6 +6,7 @@ import signal
 import struct
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -183,3 +184,19 @@ def test_somebody_elses_files_are_not_overwritten(tmp_path):
     with pytest.raises(InputError, match="not a run directory"):
         meta_train(toys.experiment(), tmp_path)
     assert samples.contents(tmp_path) == {tmp_path / "result.json": b"mine"}
+
+
+def test_the_stability_score_is_the_mean_of_the_validations_after_the_best(tmp_path):
+    scores = jnp.array([0, 3, jnp.nan, 9, 4, 8, 0])
+    learner = toys.two_objectives(
+        objectives={"train": distmeta.Objective(lambda meta, *_: (1.0, distmeta.Outcome({})))},
+        init=lambda key, task: distmeta.Meta(jnp.zeros(())),
+        choose=lambda key, step: 0,
+        evaluate=lambda meta, task, key: {"accuracy": scores[jnp.int32(-meta.params)]},
+    )
+    for steps, expected in ((3, [9, 0, 9]), (6, [9, 5, 4])):
+        settings = {"optimizer": optax.sgd(1.0), "steps": steps, "eval_every": 1}
+        result = distmeta.meta_train(toys.experiment(learner=learner, **settings), tmp_path).result
+        assert result["stability"] == dict(
+            zip(("best", "deviation", "score"), expected, strict=True)
+        )

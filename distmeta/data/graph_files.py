@@ -83,6 +83,8 @@ def _from_lists(edges: Lines, labels: Lines) -> Graph:
     ends = pl.concat([edges.column(0), edges.column(1)]).unique()
     if labels.column(0)[0] not in ends:
         labels = _without_header(labels)
+    if labels.frame.is_empty():
+        raise InputError(f"{labels.name} has no labels of the nodes in {edges.name}.")
     weights = edges.column(2).fill_null("1").cast(pl.Float32, strict=False).fill_null(-1)
     edges.refuse(~weights.is_finite() | (weights <= 0), "has a weight that is not a number above 0")
     if 2 * (unknown := ~labels.column(0).is_in(ends.implode())).sum() > len(unknown):

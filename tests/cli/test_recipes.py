@@ -18,10 +18,11 @@ WITH_OWN_MODEL = ("omniglot_maml", "omniglot_protonet", "mini_imagenet_protonet_
 
 
 OWN_DATA = {
+    "graph": overrides(EDGES=8),
     "table": overrides(TASK_COLUMN="device", TARGET_COLUMN="load"),
     "signal": overrides(FILTERS=2),
 }
-MADE_UP = ("sinusoid", "quadratic", "multi", "rastrigin")
+MADE_UP = ("sinusoid", "quadratic", "multi", "rastrigin", "synthetic", "puddle")
 OPTIMIZERS = ("mnist", "quadratic", "multi", "rastrigin")
 # These start from other weights, and run in test_backbone.py and test_transfer.py.
 PRETRAINED = ("folder_pretrained", "signal_transfer")
@@ -30,8 +31,16 @@ PRETRAINED = ("folder_pretrained", "signal_transfer")
 @pytest.mark.parametrize("recipe", [name for name in recipes.shipped() if name not in PRETRAINED])
 def test_each_recipe_runs_and_its_saved_config_means_the_same(recipe, command, tmp_path, request):
     options, kind = SHORT, recipe.partition("_")[0]
-    data = None if kind in MADE_UP else request.getfixturevalue(f"{kind}_path")
-    if kind in OPTIMIZERS:
+    data = (
+        None
+        if kind in MADE_UP or "unsupervised" in recipe
+        else request.getfixturevalue(f"{kind}_path")
+    )
+    if "unsupervised" in recipe:
+        options = [*SHORT, *overrides(**samples.TINY_RULE)]
+    elif recipe.endswith("lissa"):
+        options = [*SHORT, *["--data", data] * bool(data)]
+    elif kind in OPTIMIZERS:
         steps = {"Curriculum.lengths": (2, 4)} if "curriculum" in recipe else {"INNER_STEPS": 4}
         options = [*SHORT, *overrides(**steps, **samples.BRIEFLY), *["--data", data] * bool(data)]
     elif kind in OWN_DATA:
