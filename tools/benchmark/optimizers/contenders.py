@@ -63,6 +63,9 @@ def our_rate(workload, seconds, rough_rate):
     settings |= {"WINDOW": textbook.WINDOW, "EVAL_EVERY": None, "CHECKPOINT_EVERY": None}
     settings |= {"EVAL_EPISODES": 1, "TUNING_EPISODES": None, "EVAL_INNER_STEPS": 1}
     settings |= {"learned_optimizer.variants": {}, "learned_optimizer.longer": None}
+    settings |= {"META_LOSS": "mean"}
+    if workload.unrolls == 1:
+        settings |= {"Backprop.second_order": False}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         _write_noise(folder)
