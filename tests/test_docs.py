@@ -107,6 +107,14 @@ def test_the_examples_of_learned_optimizers_run(command, tmp_path, monkeypatch):
     assert names["found"].value <= names["found"].best_so_far[0]
 
 
+def test_the_example_of_a_tuner_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(*blocks("docs/representations.md", "python"), names := {})
+    assert names["best"] == 1e-2
+    result = samples.result_of(tmp_path / "runs/rate-0.01")
+    assert result["metrics"]["subspace_distance"]["mean"] < 0.02
+
+
 def test_the_table_of_results_has_every_recipe_and_is_as_the_tool_writes_it():
     page = (ROOT / "docs/results.md").read_text("utf-8")
     assert reproduce.updated(page, {}) == page
