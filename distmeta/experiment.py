@@ -107,8 +107,22 @@ class Experiment:
         identity = {"name": data.name, "seed": data.seed, "digest": data.digest}
         values |= {"learner": self.learner.settings, "data": {**data.settings, **identity}}
         optimizers = self.per_objective("optimizer").items()
-        values["optimizer"] = {k: x.sha256 for k, x in optimizers if hasattr(x, "sha256")}
+        values["optimizer"] = {name: x for name, x in optimizers if hasattr(x, "sha256")}
         return dict(pair for name, value in values.items() for pair in _flatten(name, value))
+
+
+def digests(learner: Learner) -> dict[str, str]:
+    """Of the learned optimizers that a learner has read from elsewhere."""
+    return {k: x for k, x in _flatten("learner", learner.settings) if k.endswith(".sha256")}
+
+
+def check_digests(record: Mapping[str, Any], learner: Learner) -> None:
+    for name, digest in digests(learner).items():
+        if record["digests"].get(name, digest) != digest:
+            raise InputError(
+                f"{name.removesuffix('.sha256')} is not the learned optimizer that the run was "
+                "trained with. Put that one back."
+            )
 
 
 def plain_repr(value: object) -> str:
@@ -120,7 +134,9 @@ def _flatten(name: str, value: Any) -> Iterator[tuple[str, str]]:
     if dataclasses.is_dataclass(value):
         yield name, type(value).__name__
         value = {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.repr}
-    if isinstance(value, Mapping):
+    if hasattr(value, "sha256"):
+        yield f"{name}.sha256", value.sha256
+    elif isinstance(value, Mapping):
         for key, item in value.items():
             yield from _flatten(f"{name}.{key}", item)
     else:

@@ -17,7 +17,7 @@ from distmeta.data.files import some
 from distmeta.data.record import saved_format
 from distmeta.data.source import SPLITS, Source
 from distmeta.errors import InputError
-from distmeta.experiment import Experiment
+from distmeta.experiment import Experiment, check_digests
 from distmeta.learner import Evaluate, Learner, Meta, Scores
 from distmeta.runtime import hosts, run_directory
 from distmeta.runtime.arrays import sha256, unflatten
@@ -52,6 +52,7 @@ def evaluate(
                 experiment, data=_as_in_training(experiment.data, record)
             )
             _check_learned(attempt["settings"], experiment)
+            check_digests(record, experiment.learner)
     with (
         jax.default_matmul_precision(experiment.matmul_precision),
         contextlib.closing(hosts.Clock(experiment.stall_seconds)) as clock,

@@ -85,6 +85,8 @@ def _from_lists(edges: Lines, labels: Lines) -> Graph:
         labels = _without_header(labels)
     if labels.frame.is_empty():
         raise InputError(f"{labels.name} has no labels of the nodes in {edges.name}.")
+    if (sizes := labels.frame["cells"].list.len()).n_unique() == 1:
+        labels.refuse(sizes > 2, "has a third column, like every line. Give one label a line")
     weights = edges.column(2).fill_null("1").cast(pl.Float32, strict=False).fill_null(-1)
     edges.refuse(~weights.is_finite() | (weights <= 0), "has a weight that is not a number above 0")
     if 2 * (unknown := ~labels.column(0).is_in(ends.implode())).sum() > len(unknown):

@@ -145,4 +145,4 @@ def _layers(count: int) -> list[str]:
 
 
 def _largest(phi: jax.Array) -> jax.Array:
-    return jnp.sum(phi**2, -1).max()
+    return jnp.sum(phi**2, -1).max(initial=1e-12)  # Dead ReLUs may leave all at zero.

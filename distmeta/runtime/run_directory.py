@@ -15,7 +15,7 @@ from etils import epath
 
 from distmeta.data.record import data_record
 from distmeta.errors import InputError
-from distmeta.experiment import MAY_CHANGE, plain_repr
+from distmeta.experiment import MAY_CHANGE, digests, plain_repr
 from distmeta.runtime import hosts
 from distmeta.runtime.lock import locked
 from distmeta.runtime.plan import Plan
@@ -114,8 +114,9 @@ def record_attempt(path: epath.Path, plan: Plan, recipe: Recipe, step: int) -> N
         "macros": recipe.macros,
     }
     record = data_record(experiment.data, next(iter(plan.examples.values())))
+    record |= {**experiment.learner.record, "digests": digests(experiment.learner)}
     write_whole(path / "attempts.jsonl", "".join(map(to_json, [*attempts(path), attempt])))
-    write_whole(path / "data.json", to_json({**record, **experiment.learner.record}))
+    write_whole(path / "data.json", to_json(record))
     if recipe.text:
         write_whole(path / "config.gin", recipe.text)
     if step < experiment.steps:

@@ -13,7 +13,7 @@ from etils import epath
 from distmeta.errors import InputError
 from distmeta.runtime.storage import to_json
 from distmeta.serving import stored
-from distmeta.serving.model import backbone_of
+from distmeta.serving.model import backbone_of, load
 
 
 def export(workdir: epath.PathLike, out: str | os.PathLike) -> None:
@@ -22,6 +22,8 @@ def export(workdir: epath.PathLike, out: str | os.PathLike) -> None:
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} exists already. Remove it, or export to another folder.")
     model = stored.read(workdir)
+    if model.record["digests"] and (model.path / stored.CONFIG).exists():
+        load(workdir)  # That refuses a learned inner optimizer which has changed since.
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:

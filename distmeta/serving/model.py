@@ -16,6 +16,7 @@ from distmeta.data.source import Episode, Format, Rows
 from distmeta.data.table_format import Column, TableFormat
 from distmeta.data.tasks import numbered
 from distmeta.errors import InputError
+from distmeta.experiment import check_digests
 from distmeta.learner import Learner, Meta
 from distmeta.runtime.arrays import unflatten
 from distmeta.serving import answers, stored
@@ -63,6 +64,7 @@ def load(
         raise InputError(f"The learner of {found.path} does not label new inputs.")
     if learner.protocol == "transductive":
         raise InputError("Give a learner with transductive=False, so that queries stay apart.")
+    check_digests(found.record, learner)
     episode = blank_episode(found.record)
     like = jax.eval_shape(lambda key: learner.init(key, episode), jax.random.key(0))
     meta = jax.device_put(unflatten(found.arrays, like, "meta."))

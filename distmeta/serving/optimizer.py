@@ -31,12 +31,9 @@ class Minimum(NamedTuple):
 
 
 class _Loaded(optax.GradientTransformation):
-    """Says which weights it holds, so that a run can refuse to resume with others."""
+    """Says which weights it holds, so that a run can refuse to go on with others."""
 
     sha256: str
-
-    def __repr__(self) -> str:
-        return f"the learned optimizer {self.sha256[:16]}"
 
 
 @checked

@@ -132,6 +132,8 @@ def test_it_is_bound_in_gin_and_may_not_change_on_resume(where, lstm, command, t
     trained(tmp_path / "other", Quadratic(2, 2), LSTM((4,), scale=0.01), seed=1)[0].rename(own)
     status, _, err = command(*arguments)
     assert (status, "holds a run with other settings" in err) == (2, True)
+    for other in (("eval", run), ("export", run, tmp_path / "second")):
+        assert command(*other)[0] == (2 if where == "inner" else 0)
     with pytest.raises(InputError, match="does not hold a learned optimizer"):
         distmeta.load_optimizer(run)
     with pytest.raises(InputError, match="load_optimizer"):
