@@ -10,6 +10,8 @@ from distmeta.runtime.step import Tally
 
 log = logging.getLogger(__name__)
 
+_ONLY_IN_FILES = ("weight_norm", "learning_rate")
+
 
 class Progress:
     """Counts only the time spent on training steps and waiting for their input."""
@@ -39,7 +41,7 @@ class Progress:
         left = datetime.timedelta(seconds=round((steps - step) * self._seconds / self._steps))
         dropped = f"  skipped {skipped}" if skipped else ""
         speed = f"{rate:,.{0 if rate >= 100 else 1}f} tasks/s"
-        shown = brief({k: v for k, v in means.items() if k not in ("weight_norm", "learning_rate")})
+        shown = brief({k: v for k, v in means.items() if not k.endswith(_ONLY_IN_FILES)})
         log.info("step %d/%d  %s%s  %s  %s left", step, steps, shown, dropped, speed, left)
         timing = {"tasks_per_second": rate, "input_wait": self._waited / self._seconds}
         self._reset()
