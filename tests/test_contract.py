@@ -118,9 +118,10 @@ def test_stopping_changes_no_bit_and_topology_only_rounding(case):
     steps = lower_steps(plan).compile()
 
     def run(start, *ends, seed=0):
-        state = plan.placed(start)
+        # A subspace's only randomness is in its tasks.
+        state, block = plan.placed(start), plan.block(seed * ("subspace" in case["learner"].record))
         for end in ends:
-            state, tallies = steps(state, plan.block(0), np.uint32(seed), np.int32(end))
+            state, tallies = steps(state, block, np.uint32(seed), np.int32(end))
         return plan.portable(state), jax.device_get(tallies)
 
     first = plan.portable(plan.initial_state())

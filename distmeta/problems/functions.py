@@ -24,7 +24,7 @@ class Quadratic(Family):
         columns, y = system[:-1], system[-1]
 
         def loss(params: PyTree, key: jax.Array) -> jax.Array:
-            product = (columns * params["x"].T[..., None]).sum(0)
+            product = jnp.einsum("jbi,bj->bi", columns, params["x"])
             return jnp.sum((product - y) ** 2) / self.batch
 
         return Problem(lambda key: {"x": 0.01 * jax.random.normal(key, shape)}, loss)
