@@ -44,4 +44,5 @@ def read_lines(file: File) -> Lines:
     cell = cell.str.replace(r'^"(.*)"$', "$1").str.replace_all('""', '"', literal=True)
     lines = Lines(str(file), frame.select("line", cells=cells.list.eval(cell.str.normalize())))
     lines.refuse(lines.frame["cells"].list.contains(""), "has an empty cell")
+    lines.refuse(frame["text"].str.count_matches('"', literal=True) % 2 == 1, "has a stray quote")
     return lines

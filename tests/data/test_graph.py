@@ -82,6 +82,7 @@ def test_lists_as_people_write_them(edges, labels, tmp_path, caplog):
         ("1,2\n,3\n2,3", "1,x", r"Line 2 of .*edges.csv has an empty cell"),
         ("1,2\n2,3", "x,1\ny,2\ny,3", r"Line 2 of .*labels.csv must start with a node"),
         ("1,2\n2,3", "id,a,b\n1,0,1\n2,1,0", r"Line 2 of .*labels.csv has a third column"),
+        ('1,2\n2,"a\nb",3', "1,x", r"Line 2 of .*edges.csv has a stray quote"),
         ("1,1\n1,1", "1,x", "no edge between two nodes"),
         ("", "1,x", "edges.csv is empty"),
         ("1,2\n2,3", "node,label", "labels.csv has no labels"),
