@@ -160,7 +160,7 @@ def test_a_users_matrix_is_learned_and_its_features_export(command, matrix_path,
 
 
 def test_a_networks_features_export(tmp_path):
-    data, learner = distmeta.puddle_world(2, 4), distmeta.subspace(hidden=(5, 3), norm="sampled")
+    data, learner = distmeta.puddle_world(2, 4), distmeta.subspace(hidden=(9, 8), norm="sampled")
     run = distmeta.meta_train(toys.experiment(learner=learner, data=data, steps=1), tmp_path)
     model, truth = distmeta.load(tmp_path), data.resident("val")
     distance = np.mean(
