@@ -1,6 +1,7 @@
 """The loop, through the Python interface."""
 
 import dataclasses
+import itertools
 import os
 import signal
 import struct
@@ -52,7 +53,7 @@ def test_tensorboard_events_hold_the_logged_numbers(unbroken):
 
 
 def test_the_checkpoint_is_chosen_on_validation(tmp_path, unbroken):
-    scores = iter([1.0, 3.0, 2.0])
+    scores = itertools.cycle([1.0, 3.0, 2.0])
     learner = dataclasses.replace(toys.experiment().learner, score=lambda means: next(scores))
     result = meta_train(toys.experiment(learner=learner, keep_checkpoints=1), tmp_path).result
     assert (result["step"], samples.saved_steps(tmp_path)) == (8, [8, 12])
