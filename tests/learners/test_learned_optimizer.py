@@ -140,6 +140,14 @@ def test_evaluation_of_particles_parts_and_a_run_that_diverges():
     np.testing.assert_allclose(found["loss"], 0.5 * 0.81 ** np.arange(7), rtol=0.03)
 
 
+def test_the_last_loss_is_a_mean_over_16_minibatches():
+    noise = (BOWL[0], lambda x, key: 0 * x + jax.random.normal(key))
+    learner = learned_optimizer(noise, Descent(), Backprop(1), 2)
+    evaluate = jax.vmap(learner.evaluate, (None, None, 0))
+    losses = evaluate(learner.init(KEY, TASK), TASK, jax.random.split(KEY, 2000))["loss"]
+    np.testing.assert_allclose(losses.std(0), [1, 1, 1 / 4], rtol=0.06)
+
+
 def test_the_sweep_comes_within_a_sixth_of_each_best_rate():
     best = np.array([-4.7, -1.3, 0.45, 2.2])
     assert abs(sweep(lambda powers: abs(powers - best), 4) - best).max() <= 1 / 16
