@@ -44,7 +44,8 @@ def unroll(
       store_every: The backward pass keeps the weights of one step in so many, and recomputes the
         rest. For a long unroll the default is the square root of `steps`, which keeps fewest.
     """
-    gradient = _GRADIENTS[mode](loss)
+    # One step has no activations of other steps to drop, and vectorised tasks then share products.
+    gradient = _GRADIENTS["reverse" if (mode, steps) == ("mixed", 1) else mode](loss)
 
     def step(carry: tuple[PyTree, PyTree], index: jax.Array) -> tuple[tuple, PyTree]:
         params, state = carry

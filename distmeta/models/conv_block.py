@@ -8,6 +8,7 @@ from flax import linen as nn
 
 from distmeta.errors import InputError
 from distmeta.models.convolution import convolve
+from distmeta.models.linear_maps import settled
 from distmeta.models.pooling import max_pool
 
 Pool = Literal["max", "stride"]
@@ -46,19 +47,23 @@ class ConvBlock(nn.Module):
             # is not negative, so its sign moves into the kernel.
             sign = jnp.where(scale < 0, -sign, sign)
             kernel, scale = kernel * sign, scale * sign
-        y = convolve(x, kernel, stride=2 if self.pool == "stride" else 1)
-        mean, variance = self._moments(y, sign, statistics)
-        if self.pool == "max":
-            y = max_pool(y)
-        return ((y - mean) * (scale * jax.lax.rsqrt(variance + 1e-5)) + bias).astype(y.dtype)
+
+        def summarised(y: jax.Array) -> tuple[jax.Array, jax.Array]:
+            values = y.reshape(len(y), -1, self.filters)
+            values = values.astype(jnp.promote_types(y.dtype, jnp.float32))
+            sums = settled(jnp.stack([values.sum(1), jnp.square(values).sum(1)], 1))
+            return max_pool(y) if self.pool == "max" else y, sums / values.shape[1]
+
+        y, moments = convolve(x, kernel, 2 if self.pool == "stride" else 1, then=summarised)
+        mean, variance = self._moments(moments, sign, statistics)
+        scale *= jax.lax.rsqrt(variance + 1e-5)
+        return (y * settled(scale) + settled(bias - mean * scale)).astype(y.dtype)
 
     def _moments(
-        self, y: jax.Array, sign: jax.Array, statistics: Statistics
+        self, moments: jax.Array, sign: jax.Array, statistics: Statistics
     ) -> tuple[jax.Array, jax.Array]:
-        values = y[: statistics.rows].reshape(-1, self.filters)
-        values = values.astype(jnp.promote_types(y.dtype, jnp.float32))
-        mean = values.mean(0)
-        variance = jnp.maximum(jnp.square(values).mean(0) - jnp.square(mean), 0)
+        mean, squares = moments[: statistics.rows].mean(0)
+        variance = jnp.maximum(squares - jnp.square(mean), 0)
         if statistics.running == "ignore":
             return mean, variance
         kept_mean = self.variable("batch_stats", "mean", jnp.zeros_like, mean)

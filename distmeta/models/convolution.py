@@ -1,95 +1,112 @@
-"""A 2-D convolution whose gradients are fast on a CPU.
+"""Convolutions whose derivatives of every order are fast on a CPU.
 
-XLA hands an NHWC convolution to a vectorised library, but the layouts that autodiff picks for the
-two gradients fall back to code that is up to 100 times slower. Here each gradient is restated as
-an NHWC convolution or a matrix product.
+XLA's own are fast only in one layout, and autodiff writes their gradients in others, which take up
+to 100 times as long. Here a convolution is gathers around a matrix product, as its derivatives are.
 """
 
 import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.ad_checkpoint import checkpoint_name
+from scipy import sparse
 
-from distmeta.models.trilinear import Shape, trilinear
+from distmeta.models import winograd
+from distmeta.models.mixing import Mixer
+from distmeta.models.winograd import Padding
 
-_nhwc = functools.partial(jax.lax.conv_general_dilated, dimension_numbers=("NHWC", "HWIO", "NHWC"))
+# Images go in groups whose largest arrays have about this many values in all, to stay in cache.
+_GROUP_VALUES = 2**21
+_KEPT = "convolved"
 
-# From this many outputs an image, the kernel gradient takes one image at a time to stay in cache.
-_LARGE_IMAGE = 5_000
+
+def convolve(x: jax.Array, kernel: jax.Array, stride: int = 1, then: Callable = lambda y: y) -> Any:
+    """Convolves `[n, h, w, c]` with an odd, square `[k, k, c, f]`, padding `k // 2` all round.
+
+    `then` gets the result while it is in cache, perhaps a few images at a time, and returns arrays
+    with a row for each image.
+    """
+    strides, padding = (stride,) * 2, ((len(kernel) // 2,) * 2,) * 2
+    if jax.default_backend() == "cpu":
+        return by_products(x, kernel, strides, padding, (1, 1), then)
+    layout = "NHWC", "HWIO", "NHWC"
+    return then(jax.lax.conv_general_dilated(x, kernel, strides, padding, dimension_numbers=layout))
 
 
-def convolve(x: jax.Array, kernel: jax.Array, stride: int = 1) -> jax.Array:
-    """Convolves `[n, h, w, c]` with an odd, square `[k, k, c, f]`, padding `k // 2` all round."""
-    pad = len(kernel) // 2
-    if jax.default_backend() != "cpu":
-        return _nhwc(x, kernel, (stride, stride), [(pad, pad)] * 2)
-    n, height, width, _ = x.shape
-    output = (n, -(-height // stride), -(-width // stride), kernel.shape[3])
-    return _convolution.bind(
-        x, kernel, result=2, shapes=(x.shape, kernel.shape, output), stride=stride
+def by_products(
+    x: jax.Array,
+    kernel: jax.Array,
+    strides: tuple[int, ...],
+    padding: Padding,
+    dilation: tuple[int, ...],
+    then: Callable = lambda y: y,
+) -> Any:
+    """The CPU's form, over any number of axes between the first and the channels."""
+    window, (channels, filters) = kernel.shape[:-2], kernel.shape[-2:]
+    patches, size = _patches(x.shape[1:-1], window, strides, padding, dilation)
+    taps = math.prod(window)
+
+    # Winograd's rounding is too coarse for 16 bits.
+    if window == (3, 3) and {*strides, *dilation} == {1} and x.dtype.itemsize >= 4:
+        group = _group_size(len(x), 2 * math.prod(size) * (channels + filters))
+        if side := winograd.best_tile(group, size, channels, filters):
+            transformed = winograd.transformed(kernel, side)
+
+            def by_tiles(x: jax.Array) -> Any:
+                return then(
+                    checkpoint_name(winograd.convolve(x, transformed, side, padding), _KEPT)
+                )
+
+            return _in_groups(by_tiles, x, group)
+
+    def by_patches(x: jax.Array) -> Any:
+        rows = patches(x.reshape(len(x), -1, channels)).reshape(-1, taps * channels)
+        y = (rows @ kernel.reshape(-1, filters)).reshape(len(x), *size, filters)
+        # A first layer's large output is quicker to compute again than to fetch.
+        return then(checkpoint_name(y, _KEPT) if taps * channels > filters else y)
+
+    return _in_groups(
+        by_patches, x, _group_size(len(x), math.prod(size) * (taps * channels + filters))
     )
 
 
-def _output(x: jax.Array, kernel: jax.Array, shape: Shape, stride: int) -> jax.Array:
-    size, _, channels, filters = kernel.shape
-    # The library is slow on two or three channels, so those are laid along the width instead.
-    folded = channels if channels < 4 else 1
-    x = x.reshape(*x.shape[:2], -1, channels // folded)
-    kernel = kernel.reshape(size, -1, channels // folded, filters)
-    pad = size // 2
-    return _nhwc(x, kernel, (stride, stride * folded), [(pad, pad), (pad * folded,) * 2])
+def reach(window: Sequence[int], dilation: Sequence[int]) -> list[int]:
+    return [(taps - 1) * step + 1 for taps, step in zip(window, dilation, strict=True)]
 
 
-def _input_gradient(kernel: jax.Array, dy: jax.Array, shape: Shape, stride: int) -> jax.Array:
-    if stride == 1:
-        return _output(dy, kernel[::-1, ::-1].swapaxes(2, 3), shape, stride)
-    size, _, channels, filters = kernel.shape
-    patches = dy.reshape(-1, filters) @ kernel.reshape(-1, filters).T
-    patches = patches.reshape(*dy.shape[:3], size, size, channels)
-    rows = _overlap_add(jnp.unstack(patches, axis=4), 2, stride)
-    return _overlap_add(jnp.unstack(rows, axis=3), 1, stride)[:, : shape[1], : shape[2]]
+@functools.cache
+def _patches(
+    size: tuple[int, ...],
+    window: tuple[int, ...],
+    strides: tuple[int, ...],
+    padding: Padding,
+    dilation: tuple[int, ...],
+) -> tuple[Mixer, tuple[int, ...]]:
+    """From an image's pixels to `[outputs, taps]`, and the size of the output."""
+    pixels = np.pad(np.arange(math.prod(size)).reshape(size), padding, constant_values=-1)
+    read = np.lib.stride_tricks.sliding_window_view(pixels, reach(window, dilation))
+    read = read[tuple(slice(None, None, step) for step in strides + dilation)]
+    inside = np.flatnonzero(read >= 0)
+    entries = np.ones(len(inside)), (inside, read.ravel()[inside])
+    return Mixer(sparse.csr_array(entries, (read.size, math.prod(size)))), read.shape[: len(size)]
 
 
-def _overlap_add(taps: tuple[jax.Array, ...], axis: int, stride: int) -> jax.Array:
-    """Adds each kernel tap's values, along one axis, at the input positions that it read."""
-    phases = [jnp.zeros_like(taps[0])] * stride
-    for position, tap in enumerate(taps):
-        shift, phase = divmod(position - len(taps) // 2, stride)
-        padding = [(shift, -shift, 0) if i == axis else (0, 0, 0) for i in range(tap.ndim)]
-        phases[phase] += jax.lax.pad(tap, jnp.zeros((), tap.dtype), padding)
-    return jax.lax.collapse(jnp.stack(phases, axis + 1), axis, axis + 2)
+def _group_size(images: int, values_each: int) -> int:
+    """Of the sizes that fill half the cache or more, the one that leaves the last group fullest."""
+    most = max(1, min(_GROUP_VALUES // values_each, images))
+    return min(range(most, most // 2, -1), key=lambda size: -images % size)
 
 
-def _kernel_gradient(x: jax.Array, dy: jax.Array, shape: Shape, stride: int) -> jax.Array:
-    n, height, width, channels = x.shape
-    _, out_height, out_width, filters = dy.shape
-    pad = shape[0] // 2
-
-    def correlate(image: jax.Array, gradient: jax.Array) -> jax.Array:
-        # With channels laid along the width and `gradient` as a dilated kernel, the result comes
-        # out in the kernel's own layout, and nothing has to be transposed.
-        below = (len(gradient) - 1) * stride + pad + 1 - len(image)
-        right = (out_width - 1) * stride + pad + 1 - width
-        return _nhwc(
-            image.reshape(1, -1, width * channels, 1),
-            gradient[:, :, None],
-            (1, 1),
-            [(pad, below), (pad * channels, right * channels)],
-            rhs_dilation=(stride, stride * channels),
-        ).reshape(shape)
-
-    if out_height * out_width * filters >= _LARGE_IMAGE:
-        zero = jnp.zeros(shape, x.dtype)
-        return jax.lax.scan(lambda total, pair: (total + correlate(*pair), None), zero, (x, dy))[0]
-
-    # Small images are stacked into one tall one, with zero rows between them as their padding.
-    pitch = -(-(height + pad) // stride)
-
-    def stack(images: jax.Array, rows: int) -> jax.Array:
-        padding = ((0, 0), (0, rows - images.shape[1]), (0, 0), (0, 0))
-        return jax.lax.collapse(jnp.pad(images, padding), 0, 2)
-
-    return correlate(stack(x, pitch * stride), stack(dy, pitch)[: (n - 1) * pitch + out_height])
-
-
-_convolution = trilinear("convolution", (_input_gradient, _kernel_gradient, _output))
+def _in_groups(function: Callable, x: jax.Array, size: int) -> Any:
+    if size >= len(x):
+        return function(x)
+    groups = jnp.pad(x, [(0, -len(x) % size)] + [(0, 0)] * (x.ndim - 1))
+    # The backward pass gathers again, which is quicker than fetching what was gathered.
+    policy = jax.checkpoint_policies.save_only_these_names(_KEPT)
+    function = jax.checkpoint(function, prevent_cse=False, policy=policy)
+    results = jax.lax.map(function, groups.reshape(-1, size, *x.shape[1:]))
+    return jax.tree.map(lambda y: jax.lax.collapse(y, 0, 2)[: len(x)], results)

@@ -11,6 +11,7 @@ from flax import linen as nn
 
 from distmeta.errors import InputError
 from distmeta.learner import PyTree
+from distmeta.models import stock_layers
 from distmeta.models.conv_block import ConvBlock, Statistics
 from distmeta.names import Path
 
@@ -57,6 +58,8 @@ def forward(
         if layer.path == without:
             found.head, found.head_input = layer.unbind()[0], args[0]
             return args[0]
+        if isinstance(layer, nn.Conv):
+            stock_layers.speed_up(layer)
         if isinstance(layer, nn.Dropout | nn.MultiHeadDotProductAttention):
             return _with_dropout(layer, call, args, kwargs, training)
         if isinstance(layer, ConvBlock | nn.BatchNorm):
@@ -64,7 +67,7 @@ def forward(
             return _normalise(layer, call, args[0], kwargs.get("mask"), statistics, len(x))
         return call(*args, **kwargs)
 
-    with nn.intercept_methods(intercept):
+    with nn.intercept_methods(intercept), stock_layers.fast_pooling():
         if variables is None:
             assert key is not None
             found.outputs, found.variables = module.init_with_output(key, x, **mode)
@@ -105,14 +108,12 @@ def _normalise(
         raise InputError(f"The input of {layer.name} must have the examples on its first axis.")
     if isinstance(layer, ConvBlock):
         return call(x, statistics._replace(rows=rows))
-    first = jnp.arange(len(x)).reshape(-1, *[1] * (x.ndim - 1)) < rows
+    if rows < len(x):
+        first = jnp.arange(len(x)).reshape(-1, *[1] * (x.ndim - 1)) < rows
+        mask = first if mask is None else first & mask
     # Flax refuses a mode that is given both to the constructor and to the call.
     object.__setattr__(layer, "use_running_average", None)
-    return call(
-        x,
-        use_running_average=statistics.running == "read",
-        mask=first if mask is None else first & mask,
-    )
+    return call(x, use_running_average=statistics.running == "read", mask=mask)
 
 
 def _check(module: nn.Module, found: Pass) -> None:

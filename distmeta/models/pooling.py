@@ -3,17 +3,14 @@
 import jax
 import jax.numpy as jnp
 
-from distmeta.models.trilinear import Shape, trilinear
+from distmeta.models.linear_maps import apart, linear_map
 
 
 def max_pool(x: jax.Array) -> jax.Array:
     """Halves the height and width of `[n, h, w, c]`, dropping an odd last row or column."""
-    a, b, c, d = _corners(jax.lax.stop_gradient(x))
-    top, bottom = jnp.where(a >= b, 0, 1), jnp.where(c >= d, 2, 3)
-    winner = jnp.where(jnp.maximum(a, b) >= jnp.maximum(c, d), top, bottom).astype(x.dtype)
     if jax.default_backend() != "cpu":
-        return _pick(x, winner, winner.shape)
-    return _selection.bind(x, winner, result=2, shapes=(x.shape, winner.shape, winner.shape))
+        return _pick(x, _winner(jax.lax.stop_gradient(x)))
+    return _select(x, apart(_winner, jax.lax.stop_gradient(x)), size=x.shape[1:3], back=False)
 
 
 def _corners(x: jax.Array) -> list[jax.Array]:
@@ -23,17 +20,37 @@ def _corners(x: jax.Array) -> list[jax.Array]:
     return [windows[:, :, i, :, j] for i in (0, 1) for j in (0, 1)]
 
 
-def _pick(x: jax.Array, winner: jax.Array, shape: Shape) -> jax.Array:
+@jax.jit
+def _winner(x: jax.Array) -> jax.Array:
+    a, b, c, d = _corners(x)
+    top, bottom = (a < b).astype(x.dtype), 2 + (c < d).astype(x.dtype)
+    return jnp.where(jnp.maximum(a, b) >= jnp.maximum(c, d), top, bottom)
+
+
+@jax.jit
+def _pick(x: jax.Array, winner: jax.Array) -> jax.Array:
     a, b, c, d = _corners(x)
     return jnp.where(winner < 2, jnp.where(winner == 0, a, b), jnp.where(winner == 2, c, d))
 
 
-def _spread(winner: jax.Array, dy: jax.Array, shape: Shape) -> jax.Array:
-    n, height, width, channels = shape
+def _spread(dy: jax.Array, winner: jax.Array, height: int, width: int) -> jax.Array:
     corner = jnp.arange(4, dtype=winner.dtype).reshape(2, 1, 2, 1)
     windows = jnp.where(winner[:, :, None, :, None] == corner, dy[:, :, None, :, None], 0)
-    dx = windows.reshape(n, height // 2 * 2, width // 2 * 2, channels)
+    dx = windows.reshape(len(dy), height // 2 * 2, width // 2 * 2, dy.shape[3])
     return jnp.pad(dx, ((0, 0), (0, height % 2), (0, width % 2), (0, 0)))
 
 
-_selection = trilinear("selection", (_spread, None, _pick))
+def _compute(x: jax.Array, winner: jax.Array, *, size: tuple[int, int], back: bool) -> jax.Array:
+    return _spread(x, winner, *size) if back else apart(_pick, x, winner)
+
+
+def _transpose(x: jax.Array, winner: jax.Array, *, size: tuple[int, int], back: bool) -> jax.Array:
+    return _select(x, winner, size=size, back=not back)
+
+
+def _batch(x: jax.Array, winner: jax.Array, **options: object) -> jax.Array:
+    y = _select(jax.lax.collapse(x, 0, 2), jax.lax.collapse(winner, 0, 2), **options)
+    return y.reshape(*x.shape[:2], *y.shape[1:])
+
+
+_select = linear_map("select", _compute, _transpose, _batch)

@@ -10,8 +10,11 @@ from flax import linen as nn
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from distmeta.models import convolution, winograd
 from distmeta.models.conv1d import Adaptor
+from distmeta.models.conv_block import Statistics
 from distmeta.models.convolution import convolve
+from distmeta.models.forward import forward
 from distmeta.models.pooling import max_pool
 from tests.toys import assert_close
 
@@ -47,8 +50,6 @@ def normal(*shape):
     stride=st.integers(1, 3),
     filters=st.integers(1, 4),
 )
-@example(shape=(2, 33, 31, 3), size=3, stride=1, filters=32)  # Large enough to go image by image.
-@example(shape=(2, 63, 64, 4), size=3, stride=2, filters=32)
 @example(shape=(3, 7, 4, 4), size=3, stride=2, filters=2)
 def test_convolution_matches_the_stock_one(shape, size, stride, filters):
     arrays = normal(*shape), 0.2 * normal(size, size, shape[-1], filters)
@@ -56,6 +57,83 @@ def test_convolution_matches_the_stock_one(shape, size, stride, filters):
     assert_close(
         found, derivatives(functools.partial(stock_convolve, stride=stride), *arrays), 1e-4
     )
+
+
+@pytest.mark.parametrize("side", [2, 3, 4, 5, 6])
+def test_each_size_of_tile_matches_to_rounding(side, monkeypatch):
+    monkeypatch.setattr(winograd, "best_tile", lambda *sizes: side)
+    arrays = normal(2, 13, 7, 8), 0.1 * normal(3, 3, 8, 5)
+    assert "mix" in str(jax.make_jaxpr(convolve)(*arrays))
+    found = derivatives(convolve, *arrays)
+    with jax.enable_x64():
+        wide = [x.astype(float) for x in arrays]
+        exact = derivatives(functools.partial(stock_convolve, stride=1), *wide)
+        assert_close(derivatives(convolve, *wide), exact, 1e-11)
+    for x, y in zip(jax.tree.leaves(found), map(np.array, jax.tree.leaves(exact)), strict=True):
+        assert np.linalg.norm(x - y) < 2e-5 * np.linalg.norm(y)
+
+
+@pytest.mark.parametrize(("channels", "tiled"), [(1, False), (16, True)])
+def test_images_in_groups_give_the_same(channels, tiled, monkeypatch):
+    def layer(x, kernel):
+        pooled, squares = convolve(x, kernel, then=lambda y: (max_pool(y), (y**2).mean((1, 2))))
+        return pooled * squares.mean(0)
+
+    def stock(x, kernel):
+        y = stock_convolve(x, kernel, 1)
+        return stock_pool(y) * (y**2).mean((0, 1, 2))
+
+    monkeypatch.setattr(convolution, "_GROUP_VALUES", 30_000 if tiled else 12_000)
+    arrays = normal(7, 12, 12, channels), 0.1 * normal(3, 3, channels, 16)
+    program = str(jax.make_jaxpr(layer)(*arrays))
+    assert ("scan" in program, program.count(" mix[")) == (True, 4 if tiled else 1)
+    assert_close(derivatives(layer, *arrays), derivatives(stock, *arrays), 3e-4)
+
+
+class Stock(nn.Module):
+    conv: dict
+    pool: tuple = ()
+
+    @nn.compact
+    def __call__(self, x):
+        x = nn.Conv(16, **self.conv)(x)
+        return nn.max_pool(x, *self.pool) if self.pool else x
+
+
+@pytest.mark.parametrize(
+    ("size", "conv", "pool", "slow"),
+    [
+        ((12, 11), {"kernel_size": (3, 3)}, ((2, 2), (2, 2)), None),
+        ((12, 12), {"kernel_size": (3, 3), "padding": "VALID"}, ((2, 2), (2, 2), "SAME"), None),
+        ((11, 12), {"kernel_size": (3, 3), "padding": ((2, 0), (0, 3))}, (), None),
+        ((6, 7), {"kernel_size": (3, 3), "strides": 2}, (), None),
+        ((7, 6), {"kernel_size": (2, 4), "strides": (1, 3), "kernel_dilation": (2, 1)}, (), None),
+        ((5, 5), {"kernel_size": (3, 3), "padding": "CIRCULAR"}, (), None),
+        ((9,), {"kernel_size": 4, "padding": "CAUSAL", "kernel_dilation": 2}, (), None),
+        ((3, 4, 5), {"kernel_size": (3, 1, 2)}, (), None),
+        ((5, 5), {"kernel_size": (1, 1)}, ((2, 2), (2, 2), "SAME"), "reduce_window"),
+        ((5, 5), {"kernel_size": (1, 1)}, ((2, 2),), "reduce_window"),
+        ((5, 5), {"kernel_size": (3, 3), "feature_group_count": 2}, (), "conv_general"),
+        ((5, 5), {"kernel_size": (3, 3), "input_dilation": 2, "padding": 1}, (), "conv_general"),
+        ((5, 5), {"kernel_size": (3, 3), "padding": -1}, (), "conv_general"),
+    ],
+)
+def test_flaxs_own_layers_get_the_fast_forms_where_those_apply(size, conv, pool, slow):
+    module, x = Stock(conv, pool), normal(3, *size, 16)
+    variables = module.init(jax.random.key(0), x)
+
+    def intercepted(variables, x):
+        return forward(module, variables, x, None, Statistics()).outputs
+
+    program = str(jax.make_jaxpr(intercepted)(variables, x))
+    assert {name for name in ("conv_general", "reduce_window") if name in program} == {slow} - {
+        None
+    }
+    assert_close(
+        derivatives(intercepted, variables, x), derivatives(module.apply, variables, x), 3e-4
+    )
+    assert "conv_general" in str(jax.make_jaxpr(module.apply)(variables, x))
+    assert "select[" not in str(jax.make_jaxpr(module.apply)(variables, x))
 
 
 @pytest.mark.parametrize("shape", [(2, 4, 4, 3), (1, 7, 5, 2), (3, 2, 3, 1)])

@@ -12,7 +12,7 @@ from functools import partial
 
 from tools.benchmark import ours, peers
 from tools.benchmark.optimizers import contenders, textbook
-from tools.benchmark.workloads import WORKLOADS, initial_weights, random_batch
+from tools.benchmark.workloads import OTHERS, WORKLOADS, initial_weights, random_batch
 
 
 def new_process() -> ProcessPoolExecutor:
@@ -52,7 +52,7 @@ def race(
 
 
 def few_shot(label: str, names: list[str], seconds: float, rounds: int) -> dict[str, float]:
-    workload = WORKLOADS[label]
+    workload = (WORKLOADS | OTHERS)[label]
     with new_process() as process:
         problem = workload, initial_weights(workload), random_batch(workload, seed=0)
         expected, step_seconds = process.submit(ours.first_step, *problem).result()
@@ -108,7 +108,7 @@ def table(unit: str, rates: dict[str, dict[str, float]], names: list[str]) -> st
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="tools/benchmark.sh", description=__doc__)
-    labels = [*WORKLOADS, *textbook.WORKLOADS, "update"]
+    labels = [*WORKLOADS, *OTHERS, *textbook.WORKLOADS, "update"]
     parser.add_argument("--workloads", nargs="+", choices=labels, default=labels)
     parser.add_argument("--peers", nargs="+", choices=peers.PEERS, default=list(peers.PEERS))
     parser.add_argument("--seconds", type=float, default=4, help="how long to time each one")
@@ -119,6 +119,7 @@ def main() -> None:
         os.environ |= {"DISTMETA_CACHE": cache, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
         kinds = (
             ("Tasks", WORKLOADS, few_shot),
+            ("Tasks", OTHERS, few_shot),
             ("Inner steps", textbook.WORKLOADS, learned_optimizer),
         )
         for unit, known, run in kinds:

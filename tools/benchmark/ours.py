@@ -17,16 +17,27 @@ from tools.benchmark.workloads import OUTER_RATE, Batch, Weights, Workload
 
 _LINES = 5  # Of the log. The first holds the warm-up and is left out.
 _WITHOUT_INNER_LOOP = ("protonet", "r2d2")
+_MODELS = {
+    "conv4": "models/conv4.gin",
+    "resnet12": "models/resnet12.gin",
+    "stock": str(Path(__file__).with_name("stock_model.gin")),
+}
 
 
 def on_fixed_batch(workload: Workload, batch: Batch, **loop: Any) -> "distmeta.Experiment":
     """Steps on this batch. After the first, the optimizer's state is the meta-gradient."""
     import optax
 
+    from tools.benchmark.stock_model import StockConv4
+
     module = distmeta.MLP(1)
-    if workload.pool:
+    if workload.model == "resnet12":
+        module = distmeta.ResNet12(workload.ways, workload.filters)
+    elif workload.model == "stock":
+        module = StockConv4(workload.ways, workload.filters)
+    elif workload.pool:
         module = distmeta.Conv4(workload.ways, workload.filters, workload.pool)
-    arguments = [distmeta.Network(module, transductive=True)]
+    arguments = [distmeta.Network(module, transductive=workload.transductive)]
     if workload.learner not in _WITHOUT_INNER_LOOP:
         arguments.append(distmeta.InnerLoop(workload.inner_rate, workload.inner_steps, **loop))
     learner = getattr(distmeta, workload.learner)(*arguments)
@@ -76,23 +87,26 @@ def train_arguments(workload: Workload, steps_per_line: int, folder: Path) -> li
         "SHOTS": workload.shots,
         "QUERIES": workload.queries,
         "OUTER_RATE": OUTER_RATE,
-        "TRANSDUCTIVE": True,
+        "TRANSDUCTIVE": workload.transductive,
         "EVAL_EVERY": None,
         "CHECKPOINT_EVERY": None,
         "EVAL_EPISODES": 1,
     }
     if workload.learner not in _WITHOUT_INNER_LOOP:
         settings |= {"INNER_STEPS": workload.inner_steps, "INNER_RATE": workload.inner_rate}
-    recipe, data = "sinusoid_maml", []
+    recipes, data = ["sinusoid_maml"], []
     if workload.pool:
         side, _, channels = workload.shape
-        settings |= {"POOL": workload.pool, "FILTERS": workload.filters, "IMAGE_SIZE": side}
+        settings |= {"FILTERS": workload.filters, "IMAGE_SIZE": side}
         settings |= {"TRAIN_WAYS": workload.ways}
-        recipe = "omniglot_maml" if channels == 1 else "cifar_fs_maml"
+        if workload.learner != "protonet":
+            settings |= {"WAYS": workload.ways}
+        settings |= {"POOL": workload.pool} if workload.model == "conv4" else {}
+        recipes = ["omniglot_maml" if channels == 1 else "cifar_fs_maml", _MODELS[workload.model]]
         data = ["--data", str(_write_noise(folder / "images.zip", workload))]
     overrides = [f"--gin_param={name}={value!r}" for name, value in settings.items()]
     learner = f"learners/{workload.learner}.gin"
-    return [recipe, learner, *data, *overrides, "--workdir", str(folder / "run")]
+    return [*recipes, learner, *data, *overrides, "--workdir", str(folder / "run")]
 
 
 def train(arguments: list[str]) -> None:
@@ -119,9 +133,9 @@ def tasks_per_second(workload: Workload, steps: int) -> float:
 
 def _write_noise(path: Path, workload: Workload) -> Path:
     """Random images in class folders, laid out so that both image recipes read them."""
-    rng = np.random.default_rng(0)
+    rng, channels = np.random.default_rng(0), workload.shape[2]
     with zipfile.ZipFile(path, "w") as archive:
-        for label, number in np.ndindex(100, 16):
+        for label, number in np.ndindex(100 if channels > 1 else 240, 16):
             pixels = rng.integers(256, size=workload.shape, dtype=np.uint8).squeeze()
             with archive.open(f"data/character{label}/{number}.png", "w") as file:
                 Image.fromarray(pixels).save(file, "png")

@@ -25,7 +25,9 @@ def variants(names: list[str], workload: Workload, platform: str) -> Iterator[Va
     applies = {"PyTorch", "torch.compile", JAX}
     if workload.learner == "maml":
         applies = set(PEERS) - {"PyTorch"}
-    if workload.inner_steps > 1:
+    if workload.model == "resnet12" or not workload.transductive:
+        applies -= {JAX}  # It has only the transductive Conv4, on which it is far the slowest.
+    if workload.inner_steps > 1 or workload.model == "resnet12":
         # Vectorised convolutions take many minutes to compile, and lose to a loop on big tasks.
         applies -= {"torch.compile(vmap)"}
     one_layout = {JAX}

@@ -19,28 +19,50 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 class Network(nn.Module):
-    """The workload's MLP or Conv4, holding the given weights."""
+    """The workload's MLP, Conv4 or ResNet-12, holding the given weights."""
 
     def __init__(self, workload: Workload, weights: Weights, layout: torch.memory_format):
         super().__init__()
-        self.pool, self.layout = workload.pool, layout
+        self.pool, self.model, self.layout = workload.pool, workload.model, layout
+        self.transductive = workload.transductive
         for name, array in weights.items():
             tensor = torch.tensor(array).permute(torch_axes(array.ndim)).contiguous()
             if tensor.ndim == 4:
                 tensor = tensor.contiguous(memory_format=layout)
             self.register_parameter(name, nn.Parameter(tensor))
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, support: Tensor | None = None) -> Tensor:
+        """If `x` are queries, pass their support set."""
+        if support is None or self.transductive:
+            return self.outputs(x, None)
+        both = torch.cat([support, x]).to(memory_format=self.layout)
+        return self.outputs(both, len(support))[len(support) :]
+
+    def normed_conv(self, name: str, x: Tensor, rows: int | None) -> Tensor:
+        kernel, scale, bias = (getattr(self, f"{name}/{k}") for k in ("kernel", "scale", "bias"))
+        stride = 2 if self.pool == "stride" else 1
+        x = functional.conv2d(x, kernel, stride=stride, padding=kernel.shape[-1] // 2)
+        if rows is None:
+            return functional.batch_norm(x, None, None, scale, bias, training=True)
+        variance, mean = torch.var_mean(x[:rows], (0, 2, 3), correction=0, keepdim=True)
+        return (x - mean) * (scale[:, None, None] * (variance + 1e-5).rsqrt()) + bias[:, None, None]
+
+    def outputs(self, x: Tensor, rows: int | None) -> Tensor:
         get = functools.partial(getattr, self)
         if self.pool is None:
             for i in range(2):
                 x = functional.linear(x, get(f"dense_{i}/kernel"), get(f"dense_{i}/bias")).relu()
+        elif self.model == "resnet12":
+            for i in range(4):
+                shortcut = self.normed_conv(f"block_{i}/shortcut", x, rows)
+                for j in range(2):
+                    x = functional.leaky_relu(self.normed_conv(f"block_{i}/conv_{j}", x, rows), 0.1)
+                x = self.normed_conv(f"block_{i}/conv_2", x, rows) + shortcut
+                x = functional.leaky_relu(functional.max_pool2d(x, 2), 0.1)
+            x = x.mean((2, 3))
         else:
             for i in range(4):
-                stride = 2 if self.pool == "stride" else 1
-                x = functional.conv2d(x, get(f"block_{i}/kernel"), stride=stride, padding=1)
-                scale, bias = get(f"block_{i}/scale"), get(f"block_{i}/bias")
-                x = functional.batch_norm(x, None, None, scale, bias, training=True)
+                x = self.normed_conv(f"block_{i}", x, rows)
                 x = (functional.max_pool2d(x, 2) if self.pool == "max" else x).relu()
             x = x.permute(0, 2, 3, 1).flatten(1) if self.pool == "max" else x.mean((2, 3))
         if not hasattr(self, "head/bias"):
@@ -69,7 +91,7 @@ def with_higher(network: Network, workload: Workload) -> Backward:
             with higher.innerloop_ctx(network, inner, copy_initial_weights=False) as (copy, sgd):
                 for _ in range(workload.inner_steps):
                     sgd.step(loss(copy(support_x), support_y))
-                (loss(copy(query_x), query_y) / workload.tasks).backward()
+                (loss(copy(query_x, support_x), query_y) / workload.tasks).backward()
 
     return backward
 
@@ -84,21 +106,21 @@ def with_torchopt(network: Network, workload: Workload) -> Backward:
         for support_x, support_y, query_x, query_y in zip(*batch, strict=True):
             for _ in range(workload.inner_steps):
                 inner.step(loss(network(support_x), support_y))
-            (loss(network(query_x), query_y) / workload.tasks).backward()
+            (loss(network(query_x, support_x), query_y) / workload.tasks).backward()
             torchopt.recover_state_dict(network, start)
 
     return backward
 
 
 def with_func(network: Network, workload: Workload, *, vmap: bool, compiled: bool) -> Backward:
-    def loss_at(params: Params, x: Tensor, y: Tensor) -> Tensor:
-        return loss(torch.func.functional_call(network, params, (x,)), y)
+    def loss_at(params: Params, x: Tensor, y: Tensor, support: Tensor | None = None) -> Tensor:
+        return loss(torch.func.functional_call(network, params, (x, support)), y)
 
     def task_loss(params: Params, *task: Tensor) -> Tensor:
         for _ in range(workload.inner_steps):
             gradient = torch.func.grad(loss_at)(params, *task[:2])
             params = {k: params[k] - workload.inner_rate * gradient[k] for k in params}
-        return loss_at(params, *task[2:]) / workload.tasks
+        return loss_at(params, *task[2:], task[0]) / workload.tasks
 
     def batch_loss(params: Params, *batch: Tensor) -> Tensor:
         return torch.func.vmap(functools.partial(task_loss, params))(*batch).sum()

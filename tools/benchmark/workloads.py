@@ -13,7 +13,7 @@ Batch = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """A learner with Adam outside. Conv4 uses transductive batch norm."""
+    """A learner with Adam outside."""
 
     shape: tuple[int, ...]
     shots: int
@@ -25,6 +25,8 @@ class Workload:
     filters: int = 0
     ways: int = 5
     learner: str = "maml"
+    model: str = "conv4"  # Or "resnet12", or "stock" for a Conv4 of flax's own layers.
+    transductive: bool = True
 
 
 WORKLOADS = {
@@ -36,6 +38,22 @@ WORKLOADS = {
         (28, 28, 1), 1, 5, 0, 0, tasks=2, pool="max", filters=64, ways=60, learner="protonet"
     ),
 }
+
+
+_SMALL = Workload((28, 28, 1), 1, 5, 2, inner_rate=0.01, tasks=4, pool="max", filters=64)
+_COLOUR = dataclasses.replace(_SMALL, shape=(32, 32, 3), filters=32)
+# Shapes to check that the gain is general.
+OTHERS = {
+    "20-way": dataclasses.replace(_SMALL, ways=20, queries=1, pool="stride"),
+    "5-shot": dataclasses.replace(_SMALL, shots=5),
+    "colour": _COLOUR,
+    "odd": dataclasses.replace(_COLOUR, shape=(45, 45, 3)),
+    "48-filters": dataclasses.replace(_COLOUR, shape=(64, 64, 3), filters=48),
+    "ResNet-12": dataclasses.replace(_COLOUR, model="resnet12", inner_steps=1, tasks=2),
+    "inductive": dataclasses.replace(_SMALL, transductive=False),
+    "stock": dataclasses.replace(_COLOUR, model="stock"),
+}
+RESNET_WIDTHS = (1, 2.5, 5, 10)
 
 
 def initial_weights(workload: Workload) -> Weights:
@@ -54,11 +72,19 @@ def initial_weights(workload: Workload) -> Weights:
     else:
         side, _, channels = workload.shape
         filters, outputs = workload.filters, workload.ways
-        features = filters * (side // 16) ** 2 if workload.pool == "max" else filters
-        for i in range(4):
-            weights[f"block_{i}/kernel"] = kernel(3, 3, filters if i else channels, filters)
-            weights[f"block_{i}/scale"] = 1 + 0.1 * rng.normal(size=filters)
-            weights[f"block_{i}/bias"] = 0.1 * rng.normal(size=filters)
+        if workload.model == "resnet12":
+            layers, widths = {}, [channels, *(round(filters * x) for x in RESNET_WIDTHS)]
+            for i, (before, features) in enumerate(itertools.pairwise(widths)):
+                layers[f"block_{i}/shortcut"] = 1, 1, before, features
+                for j in range(3):
+                    layers[f"block_{i}/conv_{j}"] = 3, 3, features if j else before, features
+        else:
+            layers = {f"block_{i}": (3, 3, filters if i else channels, filters) for i in range(4)}
+            features = filters * (side // 16) ** 2 if workload.pool == "max" else filters
+        for name, shape in layers.items():
+            weights[f"{name}/kernel"] = kernel(*shape)
+            weights[f"{name}/scale"] = 1 + 0.1 * rng.normal(size=shape[-1])
+            weights[f"{name}/bias"] = 0.1 * rng.normal(size=shape[-1])
     if workload.learner != "protonet":
         weights["head/kernel"] = 0.1 * kernel(features, outputs)
         weights["head/bias"] = np.zeros(outputs)

@@ -1,0 +1,70 @@
+"""Multiplies an axis by a fixed sparse matrix, as a gather whose transpose is a gather too.
+
+Autodiff would transpose a gather into a scatter, which is many times slower on a CPU.
+"""
+
+import dataclasses
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import sparse
+
+from distmeta.models.linear_maps import apart, linear_map
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Mixer:
+    """Compared by identity, so cache each one."""
+
+    matrix: sparse.csr_array
+
+    def __call__(self, x: jax.Array, source: int = 1, target: int = 1) -> jax.Array:
+        """Multiplies axis `source`, and moves it to `target`."""
+        return _mix(x, mixer=self, source=source, target=target)
+
+    @functools.cached_property
+    def T(self) -> "Mixer":
+        transposed = Mixer(self.matrix.T.tocsr())
+        transposed.__dict__["T"] = self
+        return transposed
+
+    def terms(self) -> tuple[np.ndarray, np.ndarray]:
+        """Columns and values, each `[terms, rows]`. Rows with fewer terms are filled with zeros."""
+        counts = np.diff(self.matrix.indptr)
+        rank = np.arange(max(1, counts.max()))[:, None]
+        places = np.minimum(self.matrix.indptr[:-1] + rank, self.matrix.nnz - 1)
+        return self.matrix.indices[places], np.where(rank < counts, self.matrix.data[places], 0)
+
+
+@functools.partial(jax.jit, static_argnames=("mixer", "source", "target"))
+def _gather(x: jax.Array, *, mixer: Mixer, source: int, target: int) -> jax.Array:
+    # Whole rows of a matrix are gathered, in the order of the result. Anything else is slower: XLA
+    # would transpose afterwards, or find each value's place by a division.
+    split = max(source, target) + 1
+    places = np.arange(math.prod(x.shape[:split]), dtype=np.int32).reshape(x.shape[:split])
+    rows = x.reshape(places.size, math.prod(x.shape[split:]))
+
+    def term(columns: np.ndarray, values: np.ndarray) -> jax.Array:
+        chosen = np.moveaxis(places.take(columns, source), source, target)
+        values = np.broadcast_to(values.reshape(-1, *[1] * (split - target - 1)), chosen.shape)
+        found = rows.at[chosen.ravel()].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        return found * values.astype(x.dtype).reshape(-1, 1)
+
+    return functools.reduce(jnp.add, map(term, *mixer.terms()))
+
+
+def _compute(x: jax.Array, *, mixer: Mixer, source: int, target: int) -> jax.Array:
+    shape = [size for axis, size in enumerate(x.shape) if axis != source]
+    shape.insert(target, mixer.matrix.shape[0])
+    return apart(_gather, x, mixer=mixer, source=source, target=target).reshape(shape)
+
+
+_mix = linear_map(
+    "mix",
+    _compute,
+    transpose=lambda x, mixer, source, target: mixer.T(x, target, source),
+    batch=lambda x, mixer, source, target: mixer(x, source + 1, target + 1),
+)

@@ -1,0 +1,58 @@
+"""Gives flax's own convolution and max-pool the fast forms, wherever those compute the same."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+from unittest import mock
+
+import jax
+import numpy as np
+from flax import linen as nn
+from flax.linen import pooling
+
+from distmeta.models.convolution import by_products, reach
+from distmeta.models.pooling import max_pool
+
+_STOCK_POOL = pooling.pool
+
+
+def speed_up(layer: nn.Conv) -> None:
+    """For a layer that is about to be called."""
+    chosen = layer.conv_general_dilated or layer.conv_general_dilated_cls
+    if not chosen and jax.default_backend() == "cpu":
+        object.__setattr__(layer, "conv_general_dilated", _convolve)
+
+
+def fast_pooling() -> contextlib.AbstractContextManager:
+    """`nn.max_pool` is no module, so it cannot be intercepted. What it calls is swapped instead."""
+    return mock.patch.object(pooling, "pool", _pool)
+
+
+def _convolve(
+    x: jax.Array, kernel: jax.Array, strides: Sequence[int], padding: Any, **options: Any
+) -> jax.Array:
+    """`lax.conv_general_dilated` as `nn.Conv` calls it, with the channels last."""
+
+    def stock(x: jax.Array, kernel: jax.Array) -> jax.Array:
+        return jax.lax.conv_general_dilated(x, kernel, strides, padding, **options)
+
+    dilation, pads = tuple(options["rhs_dilation"]), padding
+    is_empty = 0 in (*x.shape, *jax.eval_shape(stock, x, kernel).shape)
+    if isinstance(padding, str):
+        window = reach(kernel.shape[:-2], dilation)
+        pads = jax.lax.padtype_to_pads(x.shape[1:-1], window, strides, padding)
+    is_plain = {options["feature_group_count"], *options["lhs_dilation"]} == {1}
+    if is_empty or not is_plain or np.min(pads) < 0:
+        return stock(x, kernel)
+    return by_products(x, kernel, tuple(strides), tuple(map(tuple, pads)), dilation)
+
+
+def _pool(
+    x: jax.Array, first: Any, reduce: Callable, window: Any, strides: Any, padding: Any
+) -> jax.Array:
+    halves = reduce is jax.lax.max and tuple(window) == tuple(strides or ()) == (2, 2)
+    if halves and x.ndim == 4 and x.size and jax.default_backend() == "cpu":
+        is_even = x.shape[1] % 2 == x.shape[2] % 2 == 0
+        if min(x.shape[1:3]) > 1 and (padding == "VALID" or (padding == "SAME" and is_even)):
+            return max_pool(x)
+    return _STOCK_POOL(x, first, reduce, window, strides, padding)
