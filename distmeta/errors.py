@@ -1,7 +1,7 @@
 """Failures that are reported as a message, each with its own exit status."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 
 class DistmetaError(Exception):
@@ -24,6 +24,12 @@ class Preempted(DistmetaError):
     """A signal stopped the run, and its state is saved."""
 
     exit_status = 42
+
+
+def some(items: Sequence[object], count: int = 3) -> str:
+    """The first few, for a message."""
+    rest = f" and {len(items) - count:,} more" if len(items) > count else ""
+    return ", ".join(map(str, items[:count])) + rest
 
 
 @contextlib.contextmanager

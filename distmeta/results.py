@@ -13,14 +13,13 @@ from etils import epath
 
 from distmeta.checks import Count, checked
 from distmeta.data.addresses import grid
-from distmeta.data.files import some
 from distmeta.data.record import saved_format
 from distmeta.data.source import SPLITS, Source
-from distmeta.errors import InputError
+from distmeta.errors import InputError, some
 from distmeta.experiment import Experiment, check_digests
 from distmeta.learner import Evaluate, Learner, Meta, Scores
+from distmeta.named_arrays import sha256, unflatten
 from distmeta.runtime import hosts, run_directory
-from distmeta.runtime.arrays import sha256, unflatten
 from distmeta.runtime.checkpoints import Checkpoints
 from distmeta.runtime.evaluation import Evaluator, by_source, final, interval, intervals
 from distmeta.runtime.mesh import to_devices

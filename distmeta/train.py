@@ -10,8 +10,8 @@ from etils import epath
 from distmeta import results
 from distmeta.errors import Preempted
 from distmeta.experiment import Experiment
+from distmeta.named_arrays import named_arrays, unflatten
 from distmeta.runtime import hosts, run_directory, signals
-from distmeta.runtime.arrays import named_arrays, unflatten
 from distmeta.runtime.checkpoint_format import Saved
 from distmeta.runtime.checkpoints import Checkpoints
 from distmeta.runtime.evaluation import Evaluator, mean_scores

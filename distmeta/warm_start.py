@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distmeta.checks import check_fields
-from distmeta.data.files import some
 from distmeta.data.record import saved_format
 from distmeta.data.source import Source
-from distmeta.errors import InputError
+from distmeta.errors import InputError, some
 from distmeta.learner import Meta
+from distmeta.named_arrays import named_arrays
 from distmeta.names import Path, layers, picked
-from distmeta.runtime.arrays import named_arrays
 from distmeta.serving import stored
 
 log = logging.getLogger(__name__)

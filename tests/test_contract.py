@@ -11,7 +11,7 @@ from flax import linen as nn
 
 import distmeta
 from distmeta import InnerLoop, Network
-from distmeta.runtime.arrays import named_arrays, unflatten
+from distmeta.named_arrays import named_arrays, unflatten
 from distmeta.runtime.plan import make_plan
 from distmeta.runtime.step import lower_steps
 from tests import samples, toys

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distmeta.data.files import existing, report_left_out, some
+from distmeta.data.files import existing, report_left_out
 from distmeta.data.source import Rows
-from distmeta.errors import InputError
+from distmeta.errors import InputError, some
 
 # The names that each array may have, in any case.
 _NAMES = {

@@ -9,11 +9,10 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from distmeta.data.addresses import Addresses, distinct
-from distmeta.data.files import some
 from distmeta.data.sampling import Sampling, Size
 from distmeta.data.source import SPLITS, Episode, Format, Source
 from distmeta.data.splits import ClassSplit
-from distmeta.errors import InputError
+from distmeta.errors import InputError, some
 
 
 @dataclasses.dataclass(frozen=True)

@@ -85,12 +85,6 @@ def on_disk(path: str, parts: tuple[str, ...]) -> File:
     return File(parts, (status.st_size, status.st_mtime_ns, status.st_ctime_ns), load)
 
 
-def some(items: Sequence[object], count: int = 3) -> str:
-    """The first few, for a message."""
-    rest = f" and {len(items) - count:,} more" if len(items) > count else ""
-    return ", ".join(map(str, items[:count])) + rest
-
-
 def report_left_out(lines: Sequence[str]) -> None:
     for line in lines:
         log.warning("Left out %s.", line)

@@ -11,10 +11,10 @@ import numpy as np
 import polars as pl
 from scipy import sparse
 
-from distmeta.data.files import File, list_files, some
+from distmeta.data.files import File, list_files
 from distmeta.data.pair_lists import Lines, read_lines
-from distmeta.errors import InputError
-from distmeta.runtime.arrays import sha256
+from distmeta.errors import InputError, some
+from distmeta.named_arrays import sha256
 
 log = logging.getLogger(__name__)
 

@@ -16,14 +16,14 @@ from distmeta.checks import Count, Seed, checked
 from distmeta.data.augmentation import Augmentation
 from distmeta.data.classes import Examples, class_episodes, without_small_classes
 from distmeta.data.decoding import Decoding
-from distmeta.data.files import DataPath, existing, report_left_out, some
+from distmeta.data.files import DataPath, existing, report_left_out
 from distmeta.data.image_cache import Decoded, cached, cached_images, decode_all, listing_key
 from distmeta.data.image_format import ImageFormat
 from distmeta.data.image_search import Found, Picture, labelled_images
 from distmeta.data.sampling import FIVE_WAY_ONE_SHOT, Sampling
 from distmeta.data.source import SPLITS, Source
 from distmeta.data.splits import ClassSplit, Shares, completed, listed_split, split_by_seed
-from distmeta.errors import InputError
+from distmeta.errors import InputError, some
 
 log = logging.getLogger(__name__)
 

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from distmeta.data.files import File, some
+from distmeta.data.files import File
 from distmeta.data.splits import SPLIT_OF, composed
-from distmeta.errors import InputError
+from distmeta.errors import InputError, some
 
 # The names that each column may have, the most specific first.
 _FILE = ("filename", "file_name", "file name", "file", "filepath", "file_path", "path", "image")

@@ -11,10 +11,10 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from distmeta.data.decoding import SUFFIXES, is_image
-from distmeta.data.files import File, list_files, on_disk, some
+from distmeta.data.files import File, list_files, on_disk
 from distmeta.data.image_lists import read_list
 from distmeta.data.splits import SPLIT_OF, composed
-from distmeta.errors import InputError
+from distmeta.errors import InputError, some
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from distmeta.checks import Count, check_fields
 from distmeta.data.addresses import Addresses
 from distmeta.data.source import Source
 from distmeta.errors import InputError
-from distmeta.runtime.arrays import sha256
+from distmeta.named_arrays import sha256
 
 _PIECE_VALUES = 2**22  # A pass over a matrix reads so many at a time.
 _SPARE, _MAX_PASSES = 20, 30

@@ -3,13 +3,13 @@
 from distmeta.checks import Count, Seed, checked
 from distmeta.data.classes import class_episodes
 from distmeta.data.decoding import Decoding
-from distmeta.data.files import DataPath, existing, list_files, some
+from distmeta.data.files import DataPath, existing, list_files
 from distmeta.data.image_format import published
 from distmeta.data.image_lists import read_list
 from distmeta.data.sampling import FIVE_WAY_ONE_SHOT, Sampling
 from distmeta.data.source import SPLITS, Source
 from distmeta.data.splits import ClassSplit
-from distmeta.errors import InputError
+from distmeta.errors import InputError, some
 
 _LAYOUT = "train.csv, val.csv and test.csv of Ravi and Larochelle, and the images that they name"
 

@@ -8,7 +8,7 @@ import numpy as np
 from distmeta.checks import Seed, checked
 from distmeta.data.source import SPLITS, Source
 from distmeta.errors import InputError
-from distmeta.runtime.arrays import named_arrays, sha256
+from distmeta.named_arrays import named_arrays, sha256
 
 
 class Labelled(NamedTuple):

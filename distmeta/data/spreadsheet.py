@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from distmeta.data.files import File, existing, some
-from distmeta.errors import InputError
+from distmeta.data.files import File, existing
+from distmeta.errors import InputError, some
 
 MAX_COLUMNS = 20_000  # A spreadsheet has 16,384.
 

@@ -12,7 +12,6 @@ from distmeta.checks import Count, Seed, checked
 from distmeta.data import cells
 from distmeta.data.addresses import Addresses
 from distmeta.data.cells import Decimal, Kind
-from distmeta.data.files import some
 from distmeta.data.source import SPLITS, Episode, Source
 from distmeta.data.splits import ClassSplit, Shares, split_by_seed
 from distmeta.data.spreadsheet import Sheet, read_sheet
@@ -25,7 +24,7 @@ from distmeta.data.table_format import (
     fit_column,
 )
 from distmeta.data.tasks import numbered, row_sampler
-from distmeta.errors import InputError
+from distmeta.errors import InputError, some
 
 log = logging.getLogger(__name__)
 

@@ -10,10 +10,9 @@ import polars as pl
 
 from distmeta.data import cells
 from distmeta.data.cells import Decimal, Kind
-from distmeta.data.files import some
 from distmeta.data.source import Rows
 from distmeta.data.spreadsheet import Sheet, read_sheet
-from distmeta.errors import InputError
+from distmeta.errors import InputError, some
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 import jax
 
 from distmeta.checks import check_fields
-from distmeta.data.files import some
-from distmeta.errors import InputError
+from distmeta.errors import InputError, some
 from distmeta.learner import PyTree
 from distmeta.names import by_path, marked, matches, picked
 from distmeta.optimizers.network import OptimizerNetwork, Seen

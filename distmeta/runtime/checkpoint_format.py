@@ -12,7 +12,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from distmeta.errors import DistmetaError, InputError
-from distmeta.runtime.arrays import sha256
+from distmeta.named_arrays import sha256
 from distmeta.runtime.storage import files_below, to_json, write_whole
 
 FORMAT = 1

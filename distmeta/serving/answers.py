@@ -8,9 +8,8 @@ import jax
 import numpy as np
 import polars as pl
 
-from distmeta.data.files import some
 from distmeta.data.tasks import numbered
-from distmeta.errors import InputError
+from distmeta.errors import InputError, some
 from distmeta.learner import Learner, Meta
 
 _BLOCK_VALUES = 2**19

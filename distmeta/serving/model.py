@@ -18,7 +18,7 @@ from distmeta.data.tasks import numbered
 from distmeta.errors import InputError
 from distmeta.experiment import check_digests
 from distmeta.learner import Learner, Meta
-from distmeta.runtime.arrays import unflatten
+from distmeta.named_arrays import unflatten
 from distmeta.serving import answers, stored
 from distmeta.serving.features import RuleModel, SubspaceModel
 from distmeta.serving.ranking import GraphModel

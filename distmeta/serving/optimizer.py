@@ -12,10 +12,10 @@ from distmeta.checks import Count, checked
 from distmeta.errors import InputError
 from distmeta.learner import PyTree
 from distmeta.learners.learned_optimizer import descent
+from distmeta.named_arrays import named_arrays, sha256, unflatten
 from distmeta.optimizers.described import rebuilt
 from distmeta.optimizers.network import OptimizerNetwork, Seen
 from distmeta.problems.problem import Problem
-from distmeta.runtime.arrays import named_arrays, sha256, unflatten
 from distmeta.serving import stored
 
 

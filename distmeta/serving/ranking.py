@@ -11,9 +11,9 @@ import numpy as np
 import polars as pl
 from scipy.special import expit
 
-from distmeta.data.files import existing, on_disk, some
+from distmeta.data.files import existing, on_disk
 from distmeta.data.pair_lists import Lines, read_lines
-from distmeta.errors import InputError
+from distmeta.errors import InputError, some
 from distmeta.learner import PyTree
 from distmeta.learners.metatne import odds
 from distmeta.models.set_transformer import SetTransformer

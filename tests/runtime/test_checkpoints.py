@@ -5,8 +5,8 @@ from etils import epath
 
 from distmeta import InputError
 from distmeta.errors import DistmetaError
+from distmeta.named_arrays import named_arrays, unflatten
 from distmeta.runtime import checkpoint_format
-from distmeta.runtime.arrays import named_arrays, unflatten
 from distmeta.runtime.checkpoint_format import Damaged, Saved
 from distmeta.runtime.checkpoints import Checkpoints
 from tests import samples
