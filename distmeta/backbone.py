@@ -19,6 +19,7 @@ from flax import linen as nn
 from distmeta.checks import Count, check_fields
 from distmeta.data.decoding import Decoding
 from distmeta.data.image_format import ImageFormat
+from distmeta.data.rows import blocks
 from distmeta.errors import InputError
 from distmeta.learner import PyTree
 from distmeta.models import dinov2, resnet
@@ -104,10 +105,11 @@ class Backbone:
         """The features of uint8 images. Batches have one size, so no image affects another."""
         budget = _BATCH_PIXELS.get(jax.default_backend(), _ACCELERATOR_BATCH_PIXELS)
         size = max(1, budget // pixels[0, ..., 0].size)
-        rows = np.minimum(np.arange(-(-len(pixels) // size) * size), len(pixels) - 1)
         copies = itertools.cycle(self._on_devices)
         with jax.default_matmul_precision("highest"):
-            parts = [self._encode(next(copies), pixels[batch]) for batch in rows.reshape(-1, size)]
+            parts = [
+                self._encode(next(copies), pixels[batch]) for batch in blocks(len(pixels), size)
+            ]
         return np.concatenate(jax.device_get(parts))[: len(pixels)]
 
     @functools.cached_property

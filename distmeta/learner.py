@@ -29,6 +29,7 @@ class Outcome(NamedTuple):
     metrics: Metrics  # Scalars. The loop logs their means.
     carry: PyTree = ()  # Handed to the same task slot at the objective's next step.
     statistics: PyTree = ()  # Averaged over tasks for `Objective.update_shared`.
+    failed: Any = False  # It gave no gradient. Too many steps in which all fail stop the run.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,7 +12,7 @@ import numpy as np
 from etils import epath
 
 from distmeta.checks import Count, checked
-from distmeta.data.addresses import grid
+from distmeta.data.addresses import first_step
 from distmeta.data.record import saved_format
 from distmeta.data.source import SPLITS, Source
 from distmeta.errors import InputError, some
@@ -198,7 +198,7 @@ def _of_the_data(
         return {}
     batches = []
     for indices in np.array_split(np.arange(episodes), -(-episodes // _BASELINE_BATCH)):
-        tasks = data.sample(grid(data.seed, split, np.zeros(1, int), indices))
+        tasks = data.sample(first_step(data.seed, split, indices))
         batches.append(data.baselines(tasks))
         between_batches()
     return jax.tree.map(lambda *parts: np.concatenate(parts), *batches)

@@ -134,12 +134,26 @@ def meta_train(
                 state, pulse = stepper.advance(state, limit)
             step = int(state.step)
 
+        if start == 0 < step and progress.idle:
+            log.warning(
+                "No step trained on %s. Raise STEPS.", " or ".join(map(repr, sorted(progress.idle)))
+            )
         finish_background_work()
         metric_log.upload()
         run = results.score(plan, path, checkpoints, evaluator, "test", None, stop_if_asked)
         with hosts.together():
             results.write(path, plan, run)
         return run
+
+
+def dry_run(experiment: Experiment, workdir: epath.PathLike, recipe: Recipe) -> Plan:
+    """Makes the checks that `meta_train` starts with, and writes nothing."""
+    path, plan = resolve(workdir), make_plan(experiment)
+    lower_steps(plan)
+    if not run_directory.attempts(path):
+        experiment.warm_start.read(plan.abstract_state.meta, experiment.data)
+    run_directory.check_fits(path, plan, recipe)
+    return plan
 
 
 def _initialise(plan: Plan, warm: Loaded | None, path: epath.Path) -> State:

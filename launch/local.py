@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from distmeta.cli.startup import count
+from distmeta.runtime.cores import usable_cores
 
 TRAIN = (sys.executable, "-m", "distmeta", "train")
 _GRACE_SECONDS = 10  # Once one host has ended, for the others to end by themselves.
@@ -20,7 +21,7 @@ def host_commands(arguments: Sequence[str], hosts: int) -> list[list[str]]:
     """One command for each host. They share out the cores, unless `arguments` says otherwise."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         coordinator = f"127.0.0.1:{probe.getsockname()[1]}"
-    devices = max(1, (os.cpu_count() or 1) // hosts)
+    devices = max(1, usable_cores() // hosts)
     common = [
         f"--cpu-devices={devices}",
         f"--coordinator={coordinator}",

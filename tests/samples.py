@@ -171,8 +171,8 @@ def idx(array):
     return header.tobytes() + array.astype(np.uint8).tobytes()
 
 
-def write_mnist(folder):
-    for part, count in (("train", 60), ("t10k", 20)):
+def write_mnist(folder, train=60, test=20):
+    for part, count in (("train", train), ("t10k", test)):
         for kind, array in zip(("images-idx3", "labels-idx1"), digits(count), strict=True):
             (folder / f"{part}-{kind}-ubyte.gz").write_bytes(gzip.compress(idx(array)))
     return folder

@@ -112,12 +112,17 @@ def updated(page: str, new: dict[str, list[str]]) -> str:
     return before + HEADER + lines + rest.removeprefix(table)
 
 
-def main() -> None:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("recipes", nargs="*", metavar="RECIPE")
     parser.add_argument("--data", type=Path, help="for the recipes that read files")
     parser.add_argument("--runs", type=Path, default=Path("runs/reproduce"))
     parser.add_argument("--page", type=Path, default=PAGE)
+    return parser
+
+
+def main() -> None:
+    parser = make_parser()
     options = parser.parse_args()
     if unknown := [x for x in options.recipes if x not in shipped() or not x.startswith(IN_TABLE)]:
         parser.error(f"not in the table: {', '.join(unknown)}")

@@ -30,10 +30,8 @@ def run(options: argparse.Namespace) -> None:
 
         from distmeta.config.load import load
         from distmeta.runtime import hosts, run_directory
-        from distmeta.runtime.plan import make_plan
-        from distmeta.runtime.step import lower_steps
         from distmeta.runtime.storage import resolve
-        from distmeta.train import meta_train
+        from distmeta.train import dry_run, meta_train
 
         path = resolve(options.workdir)
         with hosts.together():
@@ -41,11 +39,7 @@ def run(options: argparse.Namespace) -> None:
             first_steps = earlier[0]["steps"] if earlier else None
             experiment, recipe = load(files, options.gin_param, options.data, first_steps)
         if options.dry_run:
-            plan = make_plan(experiment)
-            lower_steps(plan)
-            if not earlier:
-                experiment.warm_start.read(plan.abstract_state.meta, experiment.data)
-            run_directory.check_fits(path, plan, recipe)
+            plan = dry_run(experiment, path, recipe)
             print(recipe.text, *(f"# {line}" for line in str(plan).splitlines()), sep="\n")
             return
         result = meta_train(experiment, path, recipe).result

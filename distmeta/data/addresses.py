@@ -40,6 +40,11 @@ def grid(
     )
 
 
+def first_step(seed: int, split: str, indices: np.ndarray, training: bool = False) -> Addresses:
+    """The tasks of step 0. A split's held-out episodes are these, numbered by their indices."""
+    return grid(seed, split, np.zeros(1, int), indices, training)
+
+
 def tag(name: str) -> int:
     """A number for a name, the same in every process."""
     return zlib.crc32(name.encode())

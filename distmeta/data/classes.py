@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from distmeta.data.addresses import Addresses, distinct
+from distmeta.data.rows import grouped
 from distmeta.data.sampling import Sampling, Size
 from distmeta.data.source import SPLITS, Episode, Format, Source
 from distmeta.data.splits import ClassSplit
@@ -41,8 +42,7 @@ def class_episodes(
     """
     names, class_of, sizes = np.unique(examples.labels, return_inverse=True, return_counts=True)
     _check(name, dict(zip(names.tolist(), sizes.tolist(), strict=True)), split, sampling)
-    by_class = np.argsort(class_of, kind="stable")
-    starts = np.cumsum(sizes) - sizes
+    by_class, starts, _ = grouped(class_of)
     pools = {part: np.searchsorted(names, sorted(split.classes[part])) for part in SPLITS}
     group_of = group_of or (lambda label: "")
     groups = {  # Where each begins in its pool, and how many classes it has.

@@ -3,7 +3,7 @@
 import numpy as np
 
 from distmeta.checks import Count, Seed, checked
-from distmeta.data.addresses import grid
+from distmeta.data.addresses import first_step
 from distmeta.data.problem_data import Labelled, problem_data
 from distmeta.data.source import Source
 
@@ -19,7 +19,7 @@ def glyphs(image_size: Count = 8, examples: Count = 5000, seed: Seed = 0) -> Sou
     """
 
     def uniform(split: str, count: int, name: str, *shape: int) -> np.ndarray:
-        return grid(seed, split, np.zeros(1, int), np.arange(count)).uniform(name, *shape) - 0.5
+        return first_step(seed, split, np.arange(count)).uniform(name, *shape) - 0.5
 
     characters = 0.7 * uniform("characters", _CLASSES, "points", _STROKES + 1, 2)
     labels = np.arange(examples) % _CLASSES

@@ -55,8 +55,12 @@ def graph(
         raise InputError("This recipe needs a graph. Pass --data.")
     found = read_graph(existing(path))
     count, labels = len(found.nodes), np.array(found.labels)
+    if len(labels) < 3:
+        raise InputError(f"The graph has {len(labels)} labels, but each of three splits needs one.")
     train, test = 3 * len(labels) // 5, len(labels) // 5
-    split = split_by_seed(labels, shares or (train or 1, len(labels) - train - test, test), seed)
+    split = split_by_seed(
+        labels, shares or (train or 1, len(labels) - train - test, test), seed, at_least=1
+    )
     starts, members = found.members.indptr, found.members.indices
     sizes = np.diff(starts)
     usable = (sizes > 2 * positives) & (count - sizes >= 2 * negatives)

@@ -79,10 +79,10 @@ def _from_lists(edges: Lines, labels: Lines) -> Graph:
     # A header is a first line that names no node.
     later = pl.concat([edges.column(0)[1:], edges.column(1)[1:], labels.column(0)[1:]])
     if not edges.frame["cells"][0].head(2).is_in(later.implode()).any():
-        edges = _without_header(edges)
+        edges = edges.without_header()
     ends = pl.concat([edges.column(0), edges.column(1)]).unique()
     if labels.column(0)[0] not in ends:
-        labels = _without_header(labels)
+        labels = labels.without_header()
     if labels.frame.is_empty():
         raise InputError(f"{labels.name} has no labels of the nodes in {edges.name}.")
     if (sizes := labels.frame["cells"].list.len()).n_unique() == 1:
@@ -94,11 +94,6 @@ def _from_lists(edges: Lines, labels: Lines) -> Graph:
     members = pl.DataFrame({"node": labels.column(0), "label": labels.frame["cells"].list.slice(1)})
     links = pl.DataFrame({"a": edges.column(0), "b": edges.column(1), "weight": weights})
     return _cleaned(edges.name, links, members.explode("label"), labels.column(0))
-
-
-def _without_header(lines: Lines) -> Lines:
-    log.info("The header of %s is %s.", lines.name, ", ".join(lines.frame["cells"][0]))
-    return lines.without_first()
 
 
 def _from_matlab(file: File) -> Graph:

@@ -1,5 +1,6 @@
 """The matrices whose principal subspace can be learned."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Literal
 
@@ -73,7 +74,8 @@ def puddle_world(
         return world.points_in(rows, bins, 0.5 if centres else uniform).astype(np.float32)
 
     matrix = world.successors(bins, np.random.default_rng(seed))
-    return matrix_source("puddle_world", {"train": matrix}, rank, draws, seed, place)
+    source = matrix_source("puddle_world", {"train": matrix}, rank, draws, seed, place)
+    return dataclasses.replace(source, settings={**source.settings, "centres": centres})
 
 
 @checked

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ from distmeta.data.addresses import Addresses
 from distmeta.data.source import Source
 from distmeta.errors import InputError
 from distmeta.named_arrays import sha256
+
+log = logging.getLogger(__name__)
 
 _PIECE_VALUES = 2**22  # A pass over a matrix reads so many at a time.
 _SPARE, _MAX_PASSES = 20, 30
@@ -106,13 +109,13 @@ def matrix_source(
 
 def top_subspace(name: str, matrix: np.ndarray, rank: int) -> tuple[np.ndarray, str]:
     """The top left singular vectors, and a digest. It reads the matrix in pieces, in its order."""
-    is_tall = not matrix.flags.f_contiguous
-    stored = matrix if is_tall else matrix.T
+    by_rows = not matrix.flags.f_contiguous
+    stored = matrix if by_rows else matrix.T
     step = max(1, _PIECE_VALUES // stored.shape[1])
     pieces = [stored[i : i + step] for i in range(0, len(stored), step)]
     for i, piece in enumerate(pieces):
         for row, column in np.argwhere(~(abs(piece) <= np.finfo(np.float32).max))[:1]:
-            place = (int(i * step + row), int(column))[:: 1 if is_tall else -1]
+            place = (int(i * step + row), int(column))[:: 1 if by_rows else -1]
             raise InputError(f"Entry {place} of {name} is {piece[row, column]}. Fill it in.")
     digest = sha256({str(i): np.array(sha256({"": piece})) for i, piece in enumerate(pieces)})
 
@@ -126,6 +129,8 @@ def top_subspace(name: str, matrix: np.ndarray, rank: int) -> tuple[np.ndarray, 
         top, vectors, values = vectors @ rotation[:, ::-1][:, :rank], product, new[::-1][:rank]
         if np.allclose(values, old, 1e-9, 1e-12 * values[0]):
             break
-    if is_tall:
+    else:
+        log.warning("The top subspace of %s is ill-defined, so its distance is rough.", name)
+    if by_rows:
         top = np.linalg.qr(np.vstack([piece @ top for piece in pieces])).Q
     return top.astype(np.float32), digest

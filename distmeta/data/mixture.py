@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from distmeta.checks import Positive, Seed, checked
-from distmeta.data.addresses import Addresses, grid
+from distmeta.data.addresses import Addresses, first_step
 from distmeta.data.source import Episode, Source
 from distmeta.errors import InputError
 
@@ -66,7 +66,7 @@ def mixture(
 
 
 def _first_tasks(sources: Sequence[Source], split: str) -> list[Episode]:
-    first = grid(0, split, np.zeros(1, int), np.zeros(1, int), training=split == "train")
+    first = first_step(0, split, np.zeros(1, int), training=split == "train")
     return [source.sample(first) for source in sources]
 
 

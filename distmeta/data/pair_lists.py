@@ -1,11 +1,14 @@
 """Reads a text file with a few cells on each line, such as an edge list. It may have no header."""
 
+import logging
 from typing import NamedTuple
 
 import polars as pl
 
 from distmeta.data.files import File
 from distmeta.errors import InputError
+
+log = logging.getLogger(__name__)
 
 _QUOTED = r' *"(?:[^"]|"")*" *'
 
@@ -22,7 +25,8 @@ class Lines(NamedTuple):
         for line, cells in self.frame.filter(wrong).head(1).iter_rows():
             raise InputError(f"Line {line} of {self.name} {why}: {', '.join(cells):.200}")
 
-    def without_first(self) -> "Lines":
+    def without_header(self) -> "Lines":
+        log.info("The header of %s is %s.", self.name, ", ".join(self.frame["cells"][0]))
         return self._replace(frame=self.frame[1:])
 
 

@@ -22,7 +22,8 @@ def problem_data(
 ) -> Source:
     """Hands a pytree of arrays to the problems of each split. By default, all get `train`."""
     given = (train, train if val is None else val, train if test is None else test)
-    arrays = jax.tree.map(np.asarray, dict(zip(SPLITS, given, strict=True)))
+    parts = (Labelled(*map(np.asarray, x)) if isinstance(x, Labelled) else x for x in given)
+    arrays = jax.tree.map(np.asarray, dict(zip(SPLITS, parts, strict=True)))
     for split, part in arrays.items():
         if isinstance(part, Labelled) and not (
             part.y.shape == part.x.shape[:1] != (0,) and part.y.dtype.kind in "iu"
@@ -31,6 +32,9 @@ def problem_data(
                 f"The {split} data needs a whole number as each example's label, but has inputs "
                 f"{list(part.x.shape)} and {part.y.dtype} labels {list(part.y.shape)}."
             )
+        if isinstance(part, Labelled) and not np.isfinite(part.x).all():
+            row = np.argwhere(~np.isfinite(part.x))[0, 0]
+            raise InputError(f"Example {row} of the {split} data is not finite. Fill it in.")
     return Source(
         name=name,
         sample=lambda addresses: addresses.indices.astype(np.int32),

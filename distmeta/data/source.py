@@ -32,6 +32,11 @@ class WithResident(NamedTuple):
     resident: Any
 
 
+def scaled(x: Any) -> Any:
+    """Uint8 is taken for pixels, which travel as bytes, and is scaled to [0, 1]."""
+    return x / np.float32(255) if x.dtype == np.uint8 else x
+
+
 def joined(task: Any, resident: Any) -> Any:
     return task if resident is None else WithResident(task, resident)
 

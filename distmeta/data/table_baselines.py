@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from distmeta.data.addresses import Addresses, grid
+from distmeta.data.addresses import Addresses, first_step
 from distmeta.data.source import Episode
 
 _PENALTIES = 10.0 ** np.arange(-4, 4.1, 0.5)  # Beside the mean squared error.
@@ -41,7 +41,7 @@ def table_baselines(
 
     @functools.cache
     def tuned() -> tuple[float, Predict]:
-        tasks = sample(grid(seed, "val", np.zeros(1, int), np.arange(_TUNING_EPISODES)))
+        tasks = sample(first_step(seed, "val", np.arange(_TUNING_EPISODES)))
         outputs = per_task(tasks)
         penalty = min(_PENALTIES, key=lambda p: errors(outputs(p), tasks.query_y).mean())
         rng = np.random.default_rng(seed)

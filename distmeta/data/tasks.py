@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 
 from distmeta.data.addresses import Addresses, distinct
+from distmeta.data.rows import grouped
 
 
 def numbered(tasks: pl.Series) -> tuple[np.ndarray, np.ndarray]:
@@ -21,9 +22,9 @@ def row_sampler(
     Each of a split's tasks is as likely as any other. One that has too few rows repeats its
     queries. With `times`, no support row is later than a query.
     """
-    by_task = np.argsort(task_of, kind="stable") if times is None else np.lexsort((times, task_of))
-    sizes = np.bincount(task_of)
-    starts = np.cumsum(sizes) - sizes
+    by_task, starts, sizes = grouped(task_of)
+    if times is not None:
+        by_task = np.lexsort((times, task_of))
 
     def sample(addresses: Addresses, shots: int, queries: int) -> np.ndarray:
         pool, place = pools[addresses.split], np.arange(shots + queries)

@@ -56,7 +56,8 @@ class Backprop:
     """Truncated backpropagation: exact within a window, and blind to what follows it.
 
     Attributes:
-      second_order: Differentiate the problem's gradients too. By default they are constants.
+      second_order: For a learned optimizer, differentiate the problem's gradients too. By default
+        they are constants.
     """
 
     window: Count = 20
@@ -85,7 +86,7 @@ class Episodes(NamedTuple):
     slot: Callable[[PyTree], jax.Array]  # `task ->` its index among those of the outer step.
 
 
-class Slot(NamedTuple):
+class Carry(NamedTuple):
     kept: PyTree
     episode: jax.Array  # The data of its key.
     age: jax.Array
@@ -104,20 +105,22 @@ def truncated(episodes: Episodes, estimator: Estimator) -> Objective:
             "WINDOW, or make the episodes longer."
         )
 
-    def fresh(meta: Meta, task: PyTree, key: jax.Array) -> Slot:
+    def fresh(meta: Meta, task: PyTree, key: jax.Array) -> Carry:
         episode, length_key = jax.random.split(key)
         kept = estimator.keep(meta.params, episodes.begin(task, episode))
-        end = jnp.int32(episodes.length(meta, length_key))
-        return Slot(kept, jax.random.key_data(episode), jnp.int32(0), end)
+        # An episode that starts out broken has no steps. Its state must still be fit to save.
+        end = jnp.where(is_finite(kept), jnp.int32(episodes.length(meta, length_key)), 0)
+        kept = jax.tree.map(jnp.nan_to_num, kept)
+        return Carry(kept, jax.random.key_data(episode), jnp.int32(0), end)
 
-    def staggered(meta: Meta, task: PyTree, key: jax.Array) -> Slot:
+    def staggered(meta: Meta, task: PyTree, key: jax.Array) -> Carry:
         """First episodes are cut short, so that each outer step sees a spread of ages."""
         slot = fresh(meta, task, key)
         windows = slot.end // size
         dropped = jnp.int32(episodes.slot(task) * _GOLDEN % 1 * windows)
         return slot._replace(end=slot.end - dropped * size)
 
-    def contribute(meta: Meta, slot: Slot, task: PyTree, key: jax.Array) -> tuple[PyTree, Outcome]:
+    def contribute(meta: Meta, slot: Carry, task: PyTree, key: jax.Array) -> tuple[PyTree, Outcome]:
         window_key, estimator_key, next_key = jax.random.split(key, 3)
         steps, episode = slot.age + jnp.arange(size), jax.random.wrap_key_data(slot.episode)
         window = Window(task, episode, jax.random.split(window_key, size), steps, steps < slot.end)
@@ -127,12 +130,12 @@ def truncated(episodes: Episodes, estimator: Estimator) -> Objective:
             slot.kept,
             estimator_key,
         )
-        diverged |= ~is_finite((gradient, kept))
+        diverged |= ~is_finite((gradient, kept)) | (slot.end == 0)
         gradient = jax.tree.map(lambda g: jnp.where(diverged, 0, g), gradient)
         metrics = {name: jnp.where(jnp.isfinite(x), x, 0) for name, x in metrics.items()}
         older = slot._replace(kept=kept, age=slot.age + size)
         over = diverged | (older.age >= slot.end)
         slot = jax.lax.cond(over, lambda: fresh(meta, task, next_key), lambda: older)
-        return gradient, Outcome({**metrics, "diverged": diverged}, slot)
+        return gradient, Outcome({**metrics, "diverged": diverged}, slot, failed=diverged)
 
     return Objective(contribute, init_carry=staggered)

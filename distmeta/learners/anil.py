@@ -9,7 +9,7 @@ from distmeta.checks import checked
 from distmeta.data.source import Episode
 from distmeta.errors import InputError
 from distmeta.learner import Learner, Meta
-from distmeta.learners.few_shot import Fit, Method, Observe, Problem
+from distmeta.learners.few_shot import FewShotProblem, Fit, Method, Observe
 from distmeta.learners.inner_loop import ONE_STEP, Adaptation, InnerLoop, adapt
 from distmeta.learners.network import Network, as_network
 from distmeta.models.forward import Pass
@@ -33,7 +33,7 @@ def anil(model: nn.Module | Network, inner: InnerLoop | Adaptation = ONE_STEP) -
             ) from None
         return meta
 
-    def fit(meta: Meta, problem: Problem, observe: Observe) -> Fit:
+    def fit(meta: Meta, problem: FewShotProblem, observe: Observe) -> Fit:
         return adapt(inner, problem, head_of(meta), observe)
 
     return Method(

@@ -25,7 +25,7 @@ Observe = Callable[[PyTree], PyTree]
 
 
 @dataclasses.dataclass(frozen=True)
-class Problem:
+class FewShotProblem:
     """One task as a method sees it. If the method embeds, the inputs are features."""
 
     network: Network
@@ -92,7 +92,7 @@ class Method:
 
     name: str
     network: Network
-    fit: Callable[[Meta, Problem, Observe], Fit]
+    fit: Callable[[Meta, FewShotProblem, Observe], Fit]
     apply: Callable[..., jax.Array] | None = None
     extend: Callable[[Meta, Any, Episode], Meta] = lambda meta, first_pass, task: meta
     embeds: bool = False
@@ -138,7 +138,7 @@ class Method:
             learned=self.learned,
         )
 
-    def problem(self, meta: Meta, task: Episode, key: jax.Array, training: bool) -> Problem:
+    def problem(self, meta: Meta, task: Episode, key: jax.Array, training: bool) -> FewShotProblem:
         network, ways = self.network, None
         if supervised.is_class(task.support_y) and task.classes is not None:
             ways = len(task.classes)
@@ -164,7 +164,7 @@ class Method:
         share = None
         if network.task_offset and not supervised.is_class(task.support_y):
             share = offsets.share(meta.params, len(task.support_y))
-        return Problem(network, apply, task, ways, key, training, averages, still, share)
+        return FewShotProblem(network, apply, task, ways, key, training, averages, still, share)
 
     def _headless(self, y: np.ndarray) -> bool:
         return self.own_head and (self.embeds or supervised.is_class(y))

@@ -8,7 +8,7 @@ from distmeta.checks import checked
 from distmeta.data.source import Episode
 from distmeta.errors import InputError
 from distmeta.learner import Learner, Meta, Objective, Outcome, PyTree
-from distmeta.learners.few_shot import Fit, Method, Observe, Problem
+from distmeta.learners.few_shot import FewShotProblem, Fit, Method, Observe
 from distmeta.learners.heads import Head, flat, run_with_head
 from distmeta.learners.inner_loop import Adaptation, InnerLoop, adapt
 from distmeta.learners.network import Network, as_network
@@ -51,7 +51,7 @@ def finetune(model: nn.Module | Network, inner: InnerLoop | Adaptation = _TEN_ST
         metrics = network.scores(outputs, y, task.units)
         return metrics["loss"], Outcome(metrics, statistics=network.averages(done))
 
-    def fit(meta: Meta, problem: Problem, observe: Observe) -> Fit:
+    def fit(meta: Meta, problem: FewShotProblem, observe: Observe) -> Fit:
         weights = meta.params["model"]
         if problem.ways is not None:
             x, y = problem.task.support_x, problem.task.support_y

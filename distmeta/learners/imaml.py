@@ -10,7 +10,7 @@ from distmeta.checks import Count, Positive, Rate, checked
 from distmeta.data.source import Episode
 from distmeta.gradients.implicit import implicit_gradient
 from distmeta.learner import Learner, Meta, Objective, Outcome, PyTree
-from distmeta.learners.few_shot import Fit, Method, Observe, Problem, unobserved
+from distmeta.learners.few_shot import FewShotProblem, Fit, Method, Observe, unobserved
 from distmeta.learners.inner_loop import InnerLoop, descend
 from distmeta.learners.network import Network, as_network
 from distmeta.optimizers.inner import pull_towards
@@ -37,7 +37,7 @@ def imaml(
     """
     inner = dataclasses.replace(inner, mode="first_order")
 
-    def fit(meta: Meta, problem: Problem, observe: Observe) -> Fit:
+    def fit(meta: Meta, problem: FewShotProblem, observe: Observe) -> Fit:
         start = meta.params["model"]
         optimizer = optax.chain(pull_towards(start, strength), inner.at(inner.first_rate))
         return descend(inner, problem, start, observe, optimizer=optimizer)

@@ -13,7 +13,7 @@ from distmeta.checks import Count, Natural, Positive, Rate, check, check_fields
 from distmeta.errors import InputError
 from distmeta.gradients.unrolled import Mode, unroll
 from distmeta.learner import PyTree
-from distmeta.learners.few_shot import Fit, Observe, Problem
+from distmeta.learners.few_shot import FewShotProblem, Fit, Observe
 from distmeta.learners.roles import either, sparing
 from distmeta.optimizers.inner import differentiable
 from distmeta.optimizers.outer import Alias
@@ -79,7 +79,7 @@ ONE_STEP = InnerLoop()
 
 
 def adapt(
-    inner: InnerLoop | Adaptation, problem: Problem, weights: PyTree, observe: Observe
+    inner: InnerLoop | Adaptation, problem: FewShotProblem, weights: PyTree, observe: Observe
 ) -> Fit:
     """Runs the built-in loop, or the user's function as if it were one step."""
     if isinstance(inner, InnerLoop):
@@ -103,7 +103,7 @@ def adapt(
 
 def descend(
     inner: InnerLoop,
-    problem: Problem,
+    problem: FewShotProblem,
     weights: PyTree,
     observe: Observe,
     *,
@@ -156,7 +156,7 @@ def descend(
 
 
 def minibatch(
-    inner: InnerLoop, problem: Problem, step: jax.typing.ArrayLike
+    inner: InnerLoop, problem: FewShotProblem, step: jax.typing.ArrayLike
 ) -> tuple[jax.Array, jax.Array]:
     """The support examples of an inner step. Those left over at the end of an epoch are skipped."""
     x, y, size = problem.task.support_x, problem.task.support_y, inner.batch_size

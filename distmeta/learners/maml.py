@@ -6,7 +6,7 @@ from flax import linen as nn
 
 from distmeta.checks import checked
 from distmeta.learner import Learner, Meta
-from distmeta.learners.few_shot import Fit, Method, Observe, Problem
+from distmeta.learners.few_shot import FewShotProblem, Fit, Method, Observe
 from distmeta.learners.inner_loop import ONE_STEP, Adaptation, InnerLoop, adapt
 from distmeta.learners.network import Network, as_network
 
@@ -26,7 +26,7 @@ def fomaml(model: nn.Module | Network, inner: InnerLoop = ONE_STEP) -> Learner:
 
 
 def _adapting_all(name: str, network: Network, inner: InnerLoop | Adaptation) -> Learner:
-    def fit(meta: Meta, problem: Problem, observe: Observe) -> Fit:
+    def fit(meta: Meta, problem: FewShotProblem, observe: Observe) -> Fit:
         return adapt(inner, problem, meta.params["model"], observe)
 
     return Method(name=name, network=network, fit=fit, settings={"inner": inner}).learner()

@@ -13,7 +13,7 @@ from distmeta.checks import Natural, checked
 from distmeta.data.source import Episode
 from distmeta.errors import InputError
 from distmeta.learner import Learner, Meta, Objective, Outcome, PyTree
-from distmeta.learners.few_shot import Fit, Method, Observe, Problem, unobserved
+from distmeta.learners.few_shot import FewShotProblem, Fit, Method, Observe, unobserved
 from distmeta.learners.inner_loop import InnerLoop, descend
 from distmeta.learners.network import Network, as_network
 from distmeta.models.forward import Pass
@@ -53,7 +53,7 @@ def maml_plus_plus(
         parts = {"model": weights, "norms": norms, "rates": rates}
         return Meta({k: unflatten_dict(v) for k, v in parts.items()}, jnp.zeros((), jnp.int32))
 
-    def fit(meta: Meta, problem: Problem, observe: Observe, inner: InnerLoop = inner) -> Fit:
+    def fit(meta: Meta, problem: FewShotProblem, observe: Observe, inner: InnerLoop = inner) -> Fit:
         def at(part: str, step: jax.Array) -> PyTree:
             return jax.tree.map(lambda x: jnp.take(x, step, 0, mode="clip"), meta.params[part])
 

@@ -6,7 +6,7 @@ from flax import linen as nn
 from distmeta.checks import checked
 from distmeta.data.source import Episode
 from distmeta.learner import Learner, Meta
-from distmeta.learners.few_shot import Fit, Method, Observe, Problem
+from distmeta.learners.few_shot import FewShotProblem, Fit, Method, Observe
 from distmeta.learners.inner_loop import ONE_STEP, InnerLoop, descend
 from distmeta.learners.network import Network, as_network
 from distmeta.models.forward import Pass
@@ -21,7 +21,7 @@ def meta_sgd(model: nn.Module | Network, inner: InnerLoop = ONE_STEP) -> Learner
         rates = optax.tree.full_like(meta.params["model"], inner.first_rate)
         return Meta({**meta.params, "rates": rates})
 
-    def fit(meta: Meta, problem: Problem, observe: Observe) -> Fit:
+    def fit(meta: Meta, problem: FewShotProblem, observe: Observe) -> Fit:
         optimizer = optax.chain(inner.at(1.0), scale_by_rates(lambda step: meta.params["rates"]))
         return descend(inner, problem, meta.params["model"], observe, optimizer=optimizer)
 

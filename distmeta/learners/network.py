@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 
 from distmeta.checks import check_fields
+from distmeta.data.source import scaled
 from distmeta.errors import InputError
 from distmeta.learner import Metrics, PyTree
 from distmeta.learners import supervised
@@ -185,7 +186,7 @@ class Network:
             # No gradient, of any order, then runs back through the layers that are frozen.
             held = jax.lax.stop_gradient(variables["params"])
             variables = {**variables, "params": either(frozen, held, variables["params"])}
-        x = _scaled(x)
+        x = scaled(jnp.asarray(x))
         if self.dtype == "bfloat16" and variables is not None:
             params, x = jax.tree.map(_narrowed, (variables["params"], x))
             variables = {**variables, "params": params}
@@ -199,13 +200,8 @@ def as_network(model: nn.Module | Network) -> Network:
     return model if isinstance(model, Network) else Network(model)
 
 
-def _scaled(x: jax.Array) -> jax.Array:
-    """Images travel to the device as bytes."""
-    return jnp.asarray(x) / 255 if x.dtype == jnp.uint8 else jnp.asarray(x)
-
-
 def _joined(support_x: jax.Array, query_x: jax.Array) -> jax.Array:
-    return jnp.concatenate([_scaled(support_x), _scaled(query_x)])
+    return jnp.concatenate([scaled(jnp.asarray(x)) for x in (support_x, query_x)])
 
 
 def _narrowed(x: jax.Array) -> jax.Array:

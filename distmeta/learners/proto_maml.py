@@ -6,7 +6,7 @@ from flax import linen as nn
 
 from distmeta.checks import checked
 from distmeta.learner import Learner, Meta
-from distmeta.learners.few_shot import Fit, Method, Observe, Problem
+from distmeta.learners.few_shot import FewShotProblem, Fit, Method, Observe
 from distmeta.learners.heads import nearest_prototype, run_with_head
 from distmeta.learners.inner_loop import ONE_STEP, Adaptation, InnerLoop, adapt
 from distmeta.learners.network import Network, as_network
@@ -20,7 +20,7 @@ def proto_maml(model: nn.Module | Network, inner: InnerLoop | Adaptation = ONE_S
     """
     network = as_network(model)
 
-    def fit(meta: Meta, problem: Problem, observe: Observe) -> Fit:
+    def fit(meta: Meta, problem: FewShotProblem, observe: Observe) -> Fit:
         assert problem.ways is not None
         body, task = meta.params["model"], problem.task
         features = network.run(body, task.support_x, problem.dropout_key(0), headless=True)

@@ -6,7 +6,7 @@ from flax import linen as nn
 
 from distmeta.checks import checked
 from distmeta.learner import Learner, Meta
-from distmeta.learners.few_shot import Fit, Method, Observe, Problem
+from distmeta.learners.few_shot import FewShotProblem, Fit, Method, Observe
 from distmeta.learners.heads import Head, flat, nearest_prototype
 from distmeta.learners.network import Network, as_network
 
@@ -18,7 +18,7 @@ def protonet(model: nn.Module | Network) -> Learner:
     The features are the input of the model's head, or its output if it has no such layer.
     """
 
-    def fit(meta: Meta, problem: Problem, observe: Observe) -> Fit:
+    def fit(meta: Meta, problem: FewShotProblem, observe: Observe) -> Fit:
         assert problem.ways is not None
         return Fit(nearest_prototype(problem.task.support_x, problem.task.support_y, problem.ways))
 

@@ -8,7 +8,7 @@ from distmeta.checks import Positive, checked
 from distmeta.data.source import Episode
 from distmeta.gradients.ridge import ridge
 from distmeta.learner import Learner, Meta
-from distmeta.learners.few_shot import Fit, Method, Observe, Problem
+from distmeta.learners.few_shot import FewShotProblem, Fit, Method, Observe
 from distmeta.learners.heads import Head, flat
 from distmeta.learners.network import Network, as_network
 from distmeta.learners.supervised import is_class
@@ -46,7 +46,7 @@ def r2d2(
             own["prior"] = jnp.zeros((flat(first_pass.outputs).shape[1] + 1, outputs))
         return meta._replace(params=meta.params | own)
 
-    def fit(meta: Meta, problem: Problem, observe: Observe) -> Fit:
+    def fit(meta: Meta, problem: FewShotProblem, observe: Observe) -> Fit:
         features, y = flat(problem.task.support_x), jnp.asarray(problem.task.support_y)
         x = jnp.pad(features, ((0, 0), (0, 1)), constant_values=1)
         targets = y.reshape(len(y), -1) if problem.ways is None else jax.nn.one_hot(y, problem.ways)

@@ -10,7 +10,7 @@ from flax import linen as nn
 from distmeta.checks import checked
 from distmeta.data.source import Episode
 from distmeta.learner import Learner, Meta, Objective, Outcome, PyTree
-from distmeta.learners.few_shot import Fit, Method, Observe, Problem, unobserved
+from distmeta.learners.few_shot import FewShotProblem, Fit, Method, Observe, unobserved
 from distmeta.learners.inner_loop import InnerLoop, descend, minibatch
 from distmeta.learners.network import Network, as_network
 from distmeta.models.forward import Pass
@@ -36,7 +36,7 @@ def reptile(
         state = inner.at(inner.first_rate).init(meta.params["model"])
         return Meta(meta.params, state if keep_moments else ())
 
-    def fit(meta: Meta, problem: Problem, observe: Observe) -> Fit:
+    def fit(meta: Meta, problem: FewShotProblem, observe: Observe) -> Fit:
         state = meta.shared if keep_moments else None
         return descend(inner, problem, meta.params["model"], observe, state=state)
 

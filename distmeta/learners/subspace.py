@@ -15,12 +15,12 @@ from distmeta.gradients.ridge import solve
 from distmeta.learner import Learner, Meta, Metrics, Objective, Outcome, PyTree
 from distmeta.models.mlp import MLP
 
-Estimator = Literal["lissa", "naive", "naive++", "oracle", "explicit"]
+Estimate = Literal["lissa", "naive", "naive++", "oracle", "explicit"]
 
 
 @checked
 def subspace(
-    estimator: Estimator = "lissa",
+    estimator: Estimate = "lissa",
     hidden: Sequence[Count] | None = None,
     norm: Literal["exact", "sampled", "running"] = "exact",
     kappa: Annotated[float, Range(1e-6, 2)] = 1.9,

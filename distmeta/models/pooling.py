@@ -23,8 +23,14 @@ def _corners(x: jax.Array) -> list[jax.Array]:
 @jax.jit
 def _winner(x: jax.Array) -> jax.Array:
     a, b, c, d = _corners(x)
-    top, bottom = (a < b).astype(x.dtype), 2 + (c < d).astype(x.dtype)
-    return jnp.where(jnp.maximum(a, b) >= jnp.maximum(c, d), top, bottom)
+    right_above, right_below = _beats(b, a), _beats(d, c)
+    below = _beats(jnp.where(right_below, d, c), jnp.where(right_above, b, a))
+    return jnp.where(below, 2 + right_below.astype(x.dtype), right_above.astype(x.dtype))
+
+
+def _beats(later: jax.Array, earlier: jax.Array) -> jax.Array:
+    """A tie goes to the earlier, and NaN is not hidden."""
+    return (later > earlier) | jnp.isnan(later)
 
 
 @jax.jit

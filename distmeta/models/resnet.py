@@ -9,6 +9,7 @@ from flax import linen as nn
 from flax.traverse_util import unflatten_dict
 
 from distmeta.learner import PyTree
+from distmeta.models.convolution import convolve
 
 
 class NormedConv(nn.Module):
@@ -24,11 +25,7 @@ class NormedConv(nn.Module):
         kernel = self.param("kernel", nn.initializers.he_normal(), shape)
         scale = self.param("scale", nn.initializers.ones, (self.filters,))
         bias = self.param("bias", nn.initializers.zeros, (self.filters,))
-        padding, layout = [(self.size // 2,) * 2] * 2, ("NHWC", "HWIO", "NHWC")
-        x = jax.lax.conv_general_dilated(
-            x, kernel, (self.stride,) * 2, padding, dimension_numbers=layout
-        )
-        return x * scale + bias
+        return convolve(x, kernel, self.stride) * scale + bias
 
 
 class Stage(nn.Module):

@@ -1,9 +1,9 @@
 """Gives flax's own convolution and max-pool the fast forms, wherever those compute the same."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+import contextvars
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import jax
 import numpy as np
@@ -14,6 +14,7 @@ from distmeta.models.convolution import by_products, reach
 from distmeta.models.pooling import max_pool
 
 _STOCK_POOL = pooling.pool
+_is_on = contextvars.ContextVar("fast_pooling", default=False)
 
 
 def speed_up(layer: nn.Conv) -> None:
@@ -23,9 +24,18 @@ def speed_up(layer: nn.Conv) -> None:
         object.__setattr__(layer, "conv_general_dilated", _convolve)
 
 
-def fast_pooling() -> contextlib.AbstractContextManager:
-    """`nn.max_pool` is no module, so it cannot be intercepted. What it calls is swapped instead."""
-    return mock.patch.object(pooling, "pool", _pool)
+@contextlib.contextmanager
+def fast_pooling() -> Iterator[None]:
+    """`nn.max_pool` is no module, so it cannot be intercepted. What it calls is wrapped instead.
+
+    The wrapper acts only within this context, and in this thread.
+    """
+    pooling.pool = _pool
+    token = _is_on.set(True)
+    try:
+        yield
+    finally:
+        _is_on.reset(token)
 
 
 def _convolve(
@@ -51,7 +61,7 @@ def _pool(
     x: jax.Array, first: Any, reduce: Callable, window: Any, strides: Any, padding: Any
 ) -> jax.Array:
     halves = reduce is jax.lax.max and tuple(window) == tuple(strides or ()) == (2, 2)
-    if halves and x.ndim == 4 and x.size and jax.default_backend() == "cpu":
+    if _is_on.get() and halves and x.ndim == 4 and x.size and jax.default_backend() == "cpu":
         is_even = x.shape[1] % 2 == x.shape[2] % 2 == 0
         if min(x.shape[1:3]) > 1 and (padding == "VALID" or (padding == "SAME" and is_even)):
             return max_pool(x)

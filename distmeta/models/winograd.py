@@ -28,15 +28,16 @@ _POINTS = {
 def best_tile(images: int, size: tuple[int, ...], channels: int, filters: int) -> int | None:
     """The side of the tile that is quickest for outputs of this size, if any beats patches."""
 
-    def cost(side: int) -> float:
+    # In multiplications, fitted to timings. Moving a kernel costs as much as so many more tiles.
+    weights = channels * filters
+    moving = 16 if weights <= 2**15 else 48
+
+    def cost(side: int) -> int:
         tiles = images * math.prod(-(-length // side) for length in size)
-        # In multiplications, as measured: the product, the kernel's traffic and the transforms.
-        return (side + 2) ** 2 * (
-            (tiles + 16) * channels * filters + 12 * tiles * (channels + filters)
-        )
+        return (side + 2) ** 2 * ((tiles + moving) * weights + 12 * tiles * (channels + filters))
 
     best = min(_POINTS, key=cost)
-    return best if cost(best) < 9 * (images * math.prod(size) + 8) * channels * filters else None
+    return best if cost(best) < 9 * (images * math.prod(size) + 8) * weights else None
 
 
 def transformed(kernel: jax.Array, side: int) -> jax.Array:

@@ -53,6 +53,11 @@ class Swarm(OptimizerNetwork):
     box: tuple[float, float] = (-3.0, 3.0)
     weight_penalty: Rate = 1e-4
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.hidden:
+            raise InputError("Swarm.hidden is empty. Give it the width of one layer at least.")
+
     def init(self, key: jax.Array) -> PyTree:
         keys = jax.random.split(key, 4)
         attention = {

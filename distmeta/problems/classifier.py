@@ -13,6 +13,7 @@ import optax
 
 from distmeta.checks import Count, Positive
 from distmeta.data.problem_data import Labelled
+from distmeta.data.source import scaled
 from distmeta.errors import InputError
 from distmeta.learner import PyTree
 from distmeta.models.convolution import convolve
@@ -56,7 +57,7 @@ class Classifier(Family):
 
         def loss(params: PyTree, key: jax.Array) -> jax.Array:
             rows = jax.random.randint(key, (self.batch,), 0, len(data.y))
-            x = jnp.asarray(data.x)[rows] * (1 / 255 if data.x.dtype == jnp.uint8 else 1.0)
+            x = scaled(jnp.asarray(data.x)[rows])
             for i in range(len(self.filters)):
                 layer = params[f"conv_{i}"]
                 x = jax.nn.standardize(convolve(x, layer["kernel"]), (0, 1, 2))
@@ -73,11 +74,14 @@ class Classifier(Family):
     def variants(self) -> Mapping[str, Family]:
         hidden, filters = (tuple(2 * n for n in sizes) for sizes in (self.hidden, self.filters))
         other: Literal["relu", "sigmoid"] = "sigmoid" if self.activation == "relu" else "relu"
-        return {
+        changed = {
             "wider": dataclasses.replace(self, hidden=hidden, filters=filters),
             "deeper": dataclasses.replace(self, hidden=(*self.hidden, *self.hidden[-1:])),
             other: dataclasses.replace(self, activation=other),
         }
+        if not (self.hidden or self.filters):  # A linear model has none of these.
+            return {}
+        return {name: each for name, each in changed.items() if self.hidden or name != "deeper"}
 
     def _shapes(self, image: tuple[int, ...]) -> PyTree:
         def layer(*kernel: int, vectors: Sequence[str] = ("bias",)) -> PyTree:

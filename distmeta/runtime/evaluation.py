@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from distmeta.data.addresses import grid
+from distmeta.data.addresses import first_step
 from distmeta.data.pipeline import prefetched
 from distmeta.data.source import Source, joined
 from distmeta.learner import Evaluate, Meta, PyTree, Scores
@@ -70,7 +70,7 @@ def by_source(data: Source, split: str, scores: Scores) -> dict[str, Scores]:
     if data.origin is None:
         return {}
     episodes = np.arange(len(next(iter(scores.values()))))
-    origins = data.origin(grid(data.seed, split, np.zeros(1, int), episodes))
+    origins = data.origin(first_step(data.seed, split, episodes))
     return {
         str(part): {name: x[origins == part] for name, x in scores.items()}
         for part in np.unique(origins)

@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from distmeta.errors import InputError
 from distmeta.learner import PyTree
+from distmeta.runtime.cores import usable_cores
 
 TASKS = "tasks"  # Devices along this axis work on different tasks,
 WITHIN = "within"  # and along this one they share a task.
@@ -25,9 +26,7 @@ def use_cpu_devices(limit: int | None = None) -> None:
     chosen = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
     if chosen or jax.config.values["jax_num_cpu_devices"] > 0:
         return
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
+    cores = usable_cores()
     with contextlib.suppress(RuntimeError):  # JAX has started, and the count is fixed.
         jax.config.update("jax_num_cpu_devices", min(cores, limit or cores))
 

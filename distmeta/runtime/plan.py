@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from distmeta.data.addresses import grid
+from distmeta.data.addresses import first_step
 from distmeta.data.source import WithResident, joined
 from distmeta.errors import InputError
 from distmeta.experiment import Experiment
@@ -177,8 +177,10 @@ def make_plan(experiment: Experiment, devices: Sequence[jax.Device] | None = Non
     }
     resident = experiment.data.resident
     first = joined(next(iter(examples.values())), resident("train"))
-    for task in (first, joined(one_task(experiment, "val"), resident("val"))):
-        experiment.learner.check(task)
+    experiment.learner.check(first)
+    # Held-out tasks are all alike, unless each split has arrays of its own.
+    for split in ("val", "test") if isinstance(first, WithResident) else ("val",):
+        experiment.learner.check(joined(one_task(experiment, split), resident(split)))
     meta = jax.eval_shape(functools.partial(_initial_meta, experiment, examples), np.uint32(0))
     budget = _CHUNK_VALUES.get(jax.default_backend(), _ACCELERATOR_CHUNK_VALUES)
     slots, step_bytes = {}, 1
@@ -205,7 +207,7 @@ def make_plan(experiment: Experiment, devices: Sequence[jax.Device] | None = Non
 
 def one_task(experiment: Experiment, split: str, training: bool = False) -> PyTree:
     """The first task of a split, in NumPy."""
-    first = grid(experiment.data.seed, split, np.zeros(1, int), np.zeros(1, int), training)
+    first = first_step(experiment.data.seed, split, np.arange(1), training)
     return jax.tree.map(lambda x: x[0], experiment.data.sample(first))
 
 

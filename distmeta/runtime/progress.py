@@ -19,6 +19,7 @@ class Progress:
     def __init__(self, experiment: Experiment, train_seconds: float):
         self.train_seconds = train_seconds
         self._experiment = experiment
+        self.idle = set(experiment.learner.objectives)  # Those that have taken no step yet.
         self._reset()
 
     def add(self, tallies: Mapping[str, Tally], seconds: float, waited: float) -> None:
@@ -27,6 +28,8 @@ class Progress:
         self._waited += waited
         first = next(iter(self._experiment.learner.objectives))
         for objective, tally in tallies.items():
+            if tally.steps:
+                self.idle.discard(objective)
             self._steps += int(tally.steps)
             self._tasks += int(tally.steps) * self._experiment.per_objective("tasks")[objective]
             for metric, total in tally.sums.items():

@@ -113,7 +113,7 @@ def _outer_step(
         out_specs=(PartitionSpec(), PartitionSpec(TASKS)),
     )
     key = addressed_key(seed, name, state.step)
-    (gradient, metrics, statistics), carry = average(
+    (gradient, metrics, statistics, successes), carry = average(
         (state.meta, resident, key), (tasks, state.carries[name], jnp.arange(slots.total))
     )
 
@@ -139,7 +139,7 @@ def _outer_step(
     state = state._replace(
         step=state.step + 1,
         skipped=state.skipped + ~finite,
-        skipped_in_a_row=jnp.where(finite, 0, state.skipped_in_a_row + 1),
+        skipped_in_a_row=jnp.where(finite & (successes > 0), 0, state.skipped_in_a_row + 1),
     )
     metrics = {**metrics, "grad_norm": grad_norm, "weight_norm": weight_norm}
     # Optax keeps the rate in the state only under `inject_hyperparams`.
@@ -152,7 +152,7 @@ def _outer_step(
 def _average(
     objective: Objective, trained: PyTree, slots: Slots, shared: PyTree, chunks: PyTree
 ) -> tuple:
-    """The mean (gradient, metrics, statistics) over all devices, and this row's new carries."""
+    """The mean (gradient, metrics, statistics, success) over devices, and this row's carries."""
     meta, resident, key = shared
 
     @jax.jit
@@ -185,7 +185,9 @@ def _average(
         gradient = marked(trained, gradient)
         return (
             gradient,
-            *jax.tree.map(total, (outcome.metrics, outcome.statistics)),
+            *jax.tree.map(
+                total, (outcome.metrics, outcome.statistics, jnp.logical_not(outcome.failed))
+            ),
         ), outcome.carry
 
     def accumulate(sums: PyTree, chunk: tuple) -> tuple[PyTree, PyTree]:

@@ -45,9 +45,9 @@ class Stepper:
         bad, experiment = int(state.skipped_in_a_row), self._plan.experiment
         if bad >= min(experiment.max_skipped_steps, experiment.steps):
             raise DistmetaError(
-                f"The meta-gradient or the update was not finite for {bad} steps in a row, up to "
-                f"step {int(state.step)}. Lower INNER_RATE or OUTER_RATE, clip the gradient, or "
-                "look for NaN in the data. Nothing non-finite was saved."
+                f"Every task diverged, or the update was not finite for {bad} steps in a row, up "
+                f"to step {int(state.step)}. Lower INNER_RATE or OUTER_RATE, clip the gradient, "
+                "or look for NaN in the data or the loss. Nothing non-finite was saved."
             )
         return state, pulse
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import simplejson
 from etils import epath
 from etils.epath import backend
@@ -52,7 +53,12 @@ def files_below(folder: epath.Path) -> Iterator[epath.Path]:
 
 def to_json(value: Any, indent: int | None = None) -> str:
     """Strict JSON: NaN and infinity become null."""
-    return simplejson.dumps(value, ignore_nan=True, indent=indent) + "\n"
+    return (
+        simplejson.dumps(
+            value, ignore_nan=True, indent=indent, default=lambda x: np.asarray(x).tolist()
+        )
+        + "\n"
+    )
 
 
 def read_lines(path: epath.Path) -> list[dict[str, Any]]:

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import polars as pl
 
+from distmeta.data.rows import blocks, grouped
 from distmeta.data.tasks import numbered
 from distmeta.errors import InputError, some
 from distmeta.learner import Learner, Meta
@@ -29,10 +30,8 @@ def one_task(
     def answer(queries: np.ndarray) -> np.ndarray:
         assert learner.predict
         with jax.default_matmul_precision("highest"):
-            blocks = [
-                learner.predict(adapted, queries[rows]) for rows in _blocks(len(queries), size)
-            ]
-        return np.concatenate(jax.device_get(blocks))[: len(queries)]
+            parts = [learner.predict(adapted, queries[rows]) for rows in blocks(len(queries), size)]
+        return np.concatenate(jax.device_get(parts))[: len(queries)]
 
     return answer
 
@@ -42,7 +41,7 @@ def by_task(
 ) -> Callable[[np.ndarray, pl.Series | None], np.ndarray]:
     """Each query is answered from its own task's support. Tasks of one size run side by side."""
     names, task_of = numbered(tasks)
-    support_rows, support_starts, sizes = _grouped(task_of, len(names))
+    support_rows, support_starts, sizes = grouped(task_of, len(names))
 
     @jax.jit
     @functools.partial(jax.vmap, in_axes=(None, 0, 0, 0))
@@ -53,7 +52,7 @@ def by_task(
 
     def answer(queries: np.ndarray, tasks: pl.Series | None) -> np.ndarray:
         asked, asked_of = numbered(with_support(tasks, names.tolist()))
-        rows, starts, counts = _grouped(np.searchsorted(names, asked)[asked_of], len(names))
+        rows, starts, counts = grouped(np.searchsorted(names, asked)[asked_of], len(names))
 
         def of_size(size: int) -> tuple[np.ndarray, np.ndarray]:
             """The query rows of the tasks that have so much support, and their outputs."""
@@ -67,11 +66,11 @@ def by_task(
             support = support_rows[support_starts[task] + np.arange(size)]
             width = max(1, min(_BLOCK_VALUES // (length * x[0].size), 4096 // length))
             with jax.default_matmul_precision("highest"):
-                blocks = [
+                parts = [
                     np.asarray(run(meta, x[support[b]], y[support[b]], queries[query[b]]))
-                    for b in _blocks(len(task), width)
+                    for b in blocks(len(task), width)
                 ]
-            outputs = np.concatenate(blocks)[: len(task)]
+            outputs = np.concatenate(parts)[: len(task)]
             return query.ravel(), outputs.reshape(query.size, *outputs.shape[2:])
 
         with ThreadPoolExecutor(4) as threads:  # Each size is compiled by itself.
@@ -91,14 +90,3 @@ def with_support(tasks: pl.Series | None, known: Sequence[str]) -> pl.Series:
     if unknown := sorted(set(tasks.unique()) - set(known)):
         raise InputError(f"These tasks have queries but no support rows: {some(unknown, 10)}.")
     return tasks
-
-
-def _blocks(count: int, size: int) -> np.ndarray:
-    """The numbers below `count`, in rows of `size`. The last is repeated to fill its row."""
-    return np.minimum(np.arange(-(-count // size) * size), count - 1).reshape(-1, size)
-
-
-def _grouped(task_of: np.ndarray, tasks: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The rows in the order of their tasks, and each task's first place and count among them."""
-    counts = np.bincount(task_of, minlength=tasks)
-    return np.argsort(task_of, kind="stable"), np.cumsum(counts) - counts, counts

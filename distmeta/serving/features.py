@@ -10,10 +10,11 @@ import numpy as np
 
 from distmeta.checks import Count, Seed, check
 from distmeta.data.matrix import States
+from distmeta.data.source import scaled
 from distmeta.errors import InputError
 from distmeta.learner import PyTree
 from distmeta.learners.subspace import features
-from distmeta.learners.unsupervised.base import Layer, new_network
+from distmeta.learners.unsupervised.base import EPSILON, Layer, new_network
 from distmeta.learners.unsupervised.rule import UnsupervisedRule
 from distmeta.serving.stored import Stored
 
@@ -59,7 +60,8 @@ class RuleModel:
 
         That function normalises by the statistics of `x`, so no input affects another.
         """
-        steps, widths = steps or self.steps, self.widths if widths is None else widths
+        steps = self.steps if steps is None else steps
+        widths = self.widths if widths is None else widths
         for setting in (
             ("steps", steps, Count),
             ("widths", widths, Sequence[Count]),
@@ -83,7 +85,7 @@ class RuleModel:
         layers = []
         for layer in network:
             outputs = x @ layer.forward
-            scale = 1 / np.sqrt(outputs.var(0) + 1e-6)
+            scale = 1 / np.sqrt(outputs.var(0) + EPSILON)
             layers.append((layer.forward * scale, layer.bias - outputs.mean(0) * scale))
             x = _through(layers[-1:], x)
         return lambda new: _through(layers, _flat(new, len(layers[0][0])))
@@ -103,4 +105,4 @@ def _flat(given: Any, width: int | None = None) -> np.ndarray:
         raise InputError(
             f"The network takes {width} values an example, but these have {x[0].size}."
         )
-    return x.reshape(len(x), -1).astype(np.float32) / (255 if x.dtype == np.uint8 else 1)
+    return scaled(x).reshape(len(x), -1).astype(np.float32)

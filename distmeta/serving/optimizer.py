@@ -91,7 +91,7 @@ def minimise(
         keys = jax.random.split(jax.random.key(0), steps)
         run = descent.begin(network, problem, keys[0])
         _, later = descent.advance(
-            network, weights, problem, run, jnp.arange(steps), keys, lambda _, t: best_of(t.point)
+            network, weights, problem, run, jnp.arange(steps), keys, lambda t: best_of(t.point)
         )
         points, values = jax.tree.map(
             lambda a, b: jnp.concatenate([a[None], b]), best_of(run.point), later

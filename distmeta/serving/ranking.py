@@ -13,6 +13,7 @@ from scipy.special import expit
 
 from distmeta.data.files import existing, on_disk
 from distmeta.data.pair_lists import Lines, read_lines
+from distmeta.data.rows import blocks
 from distmeta.errors import InputError, some
 from distmeta.learner import PyTree
 from distmeta.learners.metatne import odds
@@ -63,7 +64,7 @@ class GraphModel:
             lines = read_lines(on_disk(str(path), path.parts))
             first = lines.frame["cells"][0]
             if first[0] not in self.nodes and not _is_data(first):
-                lines = lines.without_first()
+                lines = lines.without_header()
         else:
             cells = pl.DataFrame({"cells": given}, {"cells": pl.List(pl.String)})
             lines = Lines(name, cells.with_row_index("line", 1))
@@ -95,7 +96,7 @@ class Ranking:
             jax.jit(odds, static_argnums=0), model.transformer, model.weights, *support
         )
         size, rows = max(1, _BATCH_MEMBERS // len(self.given)), model.rows(nodes)
-        batches = np.pad(rows, ((0, -len(rows) % size), (0, 0))).reshape(-1, size, rows.shape[1])
+        batches = rows[blocks(len(rows), size)]
         with jax.default_matmul_precision("highest"):
             found = np.concatenate(list(map(run, batches)), dtype=float)[: len(rows)]
         frame = pl.DataFrame({"node": nodes, "probability": expit(found)})

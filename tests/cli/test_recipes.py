@@ -11,56 +11,31 @@ from distmeta.config.load import load
 from distmeta.runtime.plan import one_task
 from tests import samples
 from tests.samples import overrides
+from tests.shrinking import IMAGES, SHORT, shrinking
 
-SHORT = overrides(STEPS=2, TASKS=1, EVAL_EPISODES=2)
-# Convolutions are slow to compile, so most recipes run on an MLP here.
-WITH_OWN_MODEL = ("omniglot_maml", "omniglot_protonet", "mini_imagenet_protonet_resnet12")
-
-
-OWN_DATA = {
-    "graph": overrides(EDGES=8),
-    "table": overrides(TASK_COLUMN="device", TARGET_COLUMN="load"),
-    "signal": overrides(FILTERS=2),
-}
-MADE_UP = ("sinusoid", "quadratic", "multi", "rastrigin", "synthetic", "puddle")
-OPTIMIZERS = ("mnist", "quadratic", "multi", "rastrigin")
-# These start from other weights, and run in test_backbone.py and test_transfer.py.
-PRETRAINED = ("folder_pretrained", "signal_transfer")
+# Convolutions are slow to compile, so most recipes for images run on an MLP here.
+WITH_OWN_MODEL = "omniglot_maml omniglot_protonet mini_imagenet_protonet_resnet12 folder_pretrained"
 
 
-@pytest.mark.parametrize("recipe", [name for name in recipes.shipped() if name not in PRETRAINED])
-def test_each_recipe_runs_and_its_saved_config_means_the_same(recipe, command, tmp_path, request):
-    options, kind = SHORT, recipe.partition("_")[0]
-    data = (
-        None
-        if kind in MADE_UP or "unsupervised" in recipe
-        else request.getfixturevalue(f"{kind}_path")
-    )
-    if "unsupervised" in recipe:
-        options = [*SHORT, *overrides(**samples.TINY_RULE)]
-    elif recipe.endswith("lissa"):
-        options = [*SHORT, *["--data", data] * bool(data)]
-    elif kind in OPTIMIZERS:
-        steps = {"Curriculum.lengths": (2, 4)} if "curriculum" in recipe else {"INNER_STEPS": 4}
-        options = [*SHORT, *overrides(**steps, **samples.BRIEFLY), *["--data", data] * bool(data)]
-    elif kind in OWN_DATA:
-        options = [*SHORT, *OWN_DATA[kind], "--data", data]
-    elif data:
-        sizes = {"WAYS": 2, "TRAIN_WAYS": 2, "QUERIES": 1, "TRAIN_SHOTS": 2, "TRAIN_QUERIES": 1}
-        model = overrides(FILTERS=2) if recipe in WITH_OWN_MODEL else ["models/mlp.gin"]
-        options = [*model, *SHORT, "--data", data, *overrides(**sizes, IMAGE_SIZE=16)]
-        if recipe.startswith(("omniglot_maml_paper", "omniglot_reptile_paper")):
-            options += ["-p", "omniglot.shares=(1, 1, 1)"]
-        options += overrides(DATASET="things") if recipe.startswith("tfds") else []
-    status, out, _ = command("train", recipe, *options, "--workdir", tmp_path)
+@pytest.mark.parametrize("recipe", recipes.shipped())
+def test_each_recipe_runs_and_its_saved_config_repeats_it(recipe, command, tmp_path, request):
+    on_mlp = recipe.startswith(IMAGES) and recipe not in WITH_OWN_MODEL.split()
+    on_mlp &= "unsupervised" not in recipe
+    options = ["models/mlp.gin"] * on_mlp + shrinking(recipe, request, filters=not on_mlp)
+    first, second = tmp_path / "first", tmp_path / "second"
+    if recipe == "signal_transfer":
+        assert (
+            command("train", "signal_finetune", *options, "--workdir", tmp_path / "start")[0] == 0
+        )
+        options += overrides(WARM_START=str(tmp_path / "start"))
+    status, out, _ = command("train", recipe, *options, "--workdir", first)
     assert (status, "2 test episodes" in out) == (0, True)
-    assert samples.logged(tmp_path)[-1]["skipped_steps"] == 0
-    _, again = load([tmp_path / "config.gin"])
-    assert again.text == (tmp_path / "config.gin").read_text()
-    assert (
-        again.bindings.items()
-        <= json.loads((tmp_path / "attempts.jsonl").read_text())["bindings"].items()
-    )
+    assert samples.logged(first)[-1]["skipped_steps"] == 0
+
+    assert command("train", first / "config.gin", "--workdir", second)[0] == 0
+    assert (second / "config.gin").read_text() == (first / "config.gin").read_text()
+    results = [samples.result_of(run) | {"train_seconds": None} for run in (first, second)]
+    assert results[0] == results[1]
 
 
 def test_the_default_omniglot_recipes_face_the_same_test(omniglot_path):

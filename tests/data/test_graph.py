@@ -87,7 +87,11 @@ def test_lists_as_people_write_them(edges, labels, tmp_path, caplog):
         ("", "1,x", "edges.csv is empty"),
         ("1,2\n2,3", "node,label", "labels.csv has no labels"),
         ("1,2\n2,3".encode("utf-16"), "1,x", "not UTF-8"),
-        ("1,2\n2,3", "1,x\n2,y", "None of the 1 labels of the train split has more than 20 nodes"),
+        (
+            "1,2\n2,3",
+            "1,x\n2,y\n3,z",
+            "None of the 1 labels of the train split has more than 20 nodes",
+        ),
     ],
 )
 def test_a_malformed_graph_is_refused_with_its_line(edges, labels, message, tmp_path):
@@ -140,3 +144,16 @@ def test_edges_are_drawn_by_weight_and_negatives_by_degree(tmp_path):
     np.testing.assert_allclose(
         np.bincount(contexts[:, 1:].ravel()) / 2e5, odds / odds.sum(), atol=0.004
     )
+
+
+def test_three_labels_give_each_split_one_and_two_are_refused(tmp_path):
+    def graph(groups):
+        for name, pairs in zip(
+            ("edges", "labels"), samples.planted_graph(groups=groups), strict=True
+        ):
+            np.savetxt(tmp_path / f"{name}.csv", pairs, "%d", ",")
+        return distmeta.graph(tmp_path)
+
+    assert [len(labels) for labels in graph(3).members.values()] == [1, 1, 1]
+    with pytest.raises(distmeta.InputError, match="has 2 labels, but each of three splits"):
+        graph(2)

@@ -85,6 +85,14 @@ def test_a_diverged_episode_is_replaced_counted_and_left_out(estimator):
     assert all(np.isfinite(x).all() for x in jax.tree.leaves((gradients, metrics, carries)))
 
 
+def test_an_episode_that_starts_out_broken_is_never_kept_as_it_is():
+    episodes = linear(25)
+    broken = episodes._replace(begin=lambda *at: episodes.begin(*at) * jnp.nan)
+    gradients, metrics, carries = take(truncated(broken, Backprop(5)), [0], 2)
+    assert (metrics["diverged"].all(), gradients.any()) == (True, False)
+    assert np.isfinite(carries.kept).all()
+
+
 def test_a_window_must_fit_the_shortest_episode():
     with pytest.raises(InputError, match="window of 6 steps is longer than an episode of 5"):
         truncated(linear(20, shortest=5), PES(6))

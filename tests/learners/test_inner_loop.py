@@ -9,7 +9,7 @@ from jax.flatten_util import ravel_pytree
 import distmeta
 from distmeta import MLP, Conv4, InnerLoop, InputError, Network
 from distmeta.gradients.unrolled import unroll
-from distmeta.learners.few_shot import Problem
+from distmeta.learners.few_shot import FewShotProblem
 from distmeta.learners.inner_loop import minibatch
 from distmeta.optimizers.inner import differentiable
 from tests.learners import tasks
@@ -58,7 +58,7 @@ def test_making_an_optimizer_differentiable_changes_no_update(alias):
 
 def test_minibatches_cover_the_support_set_in_shuffled_epochs():
     task = distmeta.Episode(np.arange(12.0), np.arange(12), None, None)
-    problem = Problem(None, None, task, 12, KEY, training=False)
+    problem = FewShotProblem(None, None, task, 12, KEY, training=False)
     x, y = jax.vmap(lambda i: minibatch(InnerLoop(batch_size=4), problem, i))(np.arange(6))
     np.testing.assert_array_equal(x, y)
     first, second = y.reshape(2, 12).tolist()

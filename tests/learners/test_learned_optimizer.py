@@ -11,6 +11,7 @@ import pytest
 import distmeta
 from distmeta import Backprop, Curriculum, Fixed, Imitation, Meta, learned_optimizer
 from distmeta.data.source import WithResident
+from distmeta.errors import DistmetaError
 from distmeta.learners.learned_optimizer.tuned import sweep
 from tests import samples, toys
 
@@ -212,3 +213,36 @@ def test_a_curriculum_with_imitation_resumes_across_its_stages(tmp_path):
     counts = [state[f"optimizers.{name}.0.count"] for name in learner.objectives]
     assert (state["meta.shared.stage"] > 0, min(counts) > 0) == (True, True)
     assert 12 < sum(counts) == unbroken["last_step"] < 400
+
+
+def test_a_run_whose_every_window_diverges_stops(tmp_path):
+    below_zero = (BOWL[0], lambda x, key: x**2 - 10)
+    learner = learned_optimizer(below_zero, Descent(), Backprop(2), 4, meta_loss="log")
+    with pytest.raises(DistmetaError, match="Every task diverged"):
+        train(learner, tmp_path)
+
+
+def test_a_curriculum_is_scored_as_its_baselines_are():
+    noisy = (BOWL[0], lambda x, key: x**2 + jax.random.normal(key))
+    learners = [
+        learned_optimizer(noisy, Descent(), Backprop(2), steps, eval_steps=4)
+        for steps in (4, Curriculum((4, 8)))
+    ]
+    plain, staged = (x.evaluate(x.init(KEY, TASK), TASK, KEY) for x in learners)
+    toys.assert_close({name: staged[name] for name in plain}, plain)
+    assert "loss_at_8" in staged
+
+
+@pytest.mark.parametrize(
+    ("test", "message"),
+    [
+        (distmeta.Labelled([[0.0], [1.0]], [0, 2]), "labels from 0 to 2"),
+        (distmeta.Labelled([[0.0], [np.nan]], [0, 1]), "Example 1 of the test data is not finite"),
+    ],
+)
+def test_the_test_split_is_checked_before_training(test, message, tmp_path):
+    good = distmeta.Labelled(np.eye(2, 1), np.arange(2))
+    learner = learned_optimizer(distmeta.Classifier(classes=2), Descent())
+    with pytest.raises(distmeta.InputError, match=message):
+        train(learner, tmp_path / "run", data=distmeta.problem_data(good, good, test))
+    assert not (tmp_path / "run").exists()

@@ -183,3 +183,11 @@ def test_it_learns_planted_groups_and_ranks_all_nodes_for_a_new_one(command, gra
         support.write_text(text)
         with pytest.raises(InputError, match=message):
             distmeta.load(model).adapt(support)
+
+
+def test_a_run_that_ends_before_its_first_episode_says_so(command, graph_path, tmp_path):
+    sizes = samples.overrides(STEPS=2, TASKS=1, EDGES=8, EVAL_EPISODES=2)
+    status, _, err = command(
+        "train", "graph_metatne", *sizes, "--data", graph_path, "--workdir", tmp_path
+    )
+    assert (status, "No step trained on 'train'" in err) == (0, True)

@@ -141,6 +141,11 @@ def test_pooling_matches_the_stock_one(shape):
     assert_close(derivatives(max_pool, normal(*shape)), derivatives(stock_pool, normal(*shape)))
 
 
+def test_pooling_hides_no_nan():
+    x = np.where(np.eye(4), np.nan, np.arange(4.0)).reshape(4, 2, 2, 1)
+    assert np.isnan(max_pool(x)).all()
+
+
 def test_a_tie_sends_the_gradient_to_one_pixel():
     gradient = jax.grad(lambda x: max_pool(x).sum())(jnp.ones((1, 2, 2, 1)))
     assert gradient.ravel().tolist() == [1, 0, 0, 0]

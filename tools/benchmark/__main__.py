@@ -51,7 +51,8 @@ def race(
     return rates
 
 
-def few_shot(label: str, names: list[str], seconds: float, rounds: int) -> dict[str, float]:
+def few_shot(label: str, options: argparse.Namespace) -> dict[str, float]:
+    seconds = options.seconds
     workload = (WORKLOADS | OTHERS)[label]
     with new_process() as process:
         problem = workload, initial_weights(workload), random_batch(workload, seed=0)
@@ -59,25 +60,29 @@ def few_shot(label: str, names: list[str], seconds: float, rounds: int) -> dict[
         platform = process.submit(ours.platform).result()
     entrants = {
         str(variant): (variant.name, partial(peers.tasks_per_second, variant, expected, seconds))
-        for variant in peers.variants(names, workload, platform)
+        for variant in peers.variants(options.peers, workload, platform)
+        if variant.channels_last
+        or not (options.channels_last and workload.pool and "compile" in variant.name)
     }
     steps = round(seconds / step_seconds)
-    return race(label, entrants, lambda _: ours.tasks_per_second(workload, steps), rounds)
+    return race(label, entrants, lambda _: ours.tasks_per_second(workload, steps), options.rounds)
 
 
-def learned_optimizer(
-    label: str, names: list[str], seconds: float, rounds: int
-) -> dict[str, float]:
+def learned_optimizer(label: str, options: argparse.Namespace) -> dict[str, float]:
+    seconds = options.seconds
     workload = textbook.WORKLOADS[label]
     with new_process() as process:
         weights, expected = process.submit(contenders.reference, workload).result()
     entrants = {
         name: (name, partial(contenders.peer_rate, name, workload, weights, expected, seconds))
-        for name in names
+        for name in options.peers
         if name in contenders.PEERS
     }
     return race(
-        label, entrants, lambda rate: contenders.our_rate(workload, seconds, 2 * rate), rounds
+        label,
+        entrants,
+        lambda rate: contenders.our_rate(workload, seconds, 2 * rate),
+        options.rounds,
     )
 
 
@@ -106,14 +111,19 @@ def table(unit: str, rates: dict[str, dict[str, float]], names: list[str]) -> st
     return "\n".join([*lines, f"\nGeometric mean: {statistics.geometric_mean(gains):.2f}x"])
 
 
-def main() -> None:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="tools/benchmark.sh", description=__doc__)
     labels = [*WORKLOADS, *OTHERS, *textbook.WORKLOADS, "update"]
     parser.add_argument("--workloads", nargs="+", choices=labels, default=labels)
     parser.add_argument("--peers", nargs="+", choices=peers.PEERS, default=list(peers.PEERS))
+    parser.add_argument("--channels-last", action="store_true", help="compile only that layout")
     parser.add_argument("--seconds", type=float, default=4, help="how long to time each one")
     parser.add_argument("--rounds", type=int, default=3, help="of distmeta and the fastest peer")
-    options = parser.parse_args()
+    return parser
+
+
+def main() -> None:
+    options = make_parser().parse_args()
     with tempfile.TemporaryDirectory() as cache:
         # The fastest peer stays on the GPU while distmeta runs.
         os.environ |= {"DISTMETA_CACHE": cache, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
@@ -124,7 +134,7 @@ def main() -> None:
         )
         for unit, known, run in kinds:
             if chosen := [label for label in options.workloads if label in known]:
-                rates = {k: run(k, options.peers, options.seconds, options.rounds) for k in chosen}
+                rates = {k: run(k, options) for k in chosen}
                 print(table(unit, rates, options.peers), end="\n\n", flush=True)
         if "update" in options.workloads:
             print(update_table())

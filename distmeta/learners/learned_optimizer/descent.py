@@ -14,7 +14,7 @@ from distmeta.names import by_path
 from distmeta.optimizers.network import OptimizerNetwork, Seen
 from distmeta.problems.problem import Problem
 
-# A run has diverged once its loss passes this multiple of 1 + |its first loss|.
+# A run has diverged once |its loss| reaches this multiple of 1 + |its first loss|.
 _DIVERGED = 1e3
 _LAST_DRAWS = 16  # The last loss is the score, so it is a mean over so many minibatches.
 
@@ -26,7 +26,7 @@ class Point(NamedTuple):
     loss: jax.Array  # Their sum.
 
 
-class Run(NamedTuple):
+class Descent(NamedTuple):
     point: Point
     state: PyTree  # The network's.
     ceiling: jax.Array
@@ -41,33 +41,33 @@ class Taken(NamedTuple):
     step_size: jax.Array  # The rate at which plain descent would go as far downhill.
 
 
-def begin(network: OptimizerNetwork, problem: Problem, key: jax.Array) -> Run:
+def begin(network: OptimizerNetwork, problem: Problem, key: jax.Array) -> Descent:
     init_key, loss_key = jax.random.split(key)
     params = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), problem.init(init_key))
     if whole := ["/".join(p) for p, x in by_path(params).items() if x.dtype.kind in "biu"]:
         raise InputError(f"A problem's parameters must be floats, but {whole[0]} is not.")
     point = _at(problem, params, loss_key)
-    return Run(point, network.start(params), _DIVERGED * (1 + abs(point.loss).max()))
+    return Descent(point, network.start(params), _DIVERGED * (1 + abs(point.loss).max()))
 
 
 def advance(
     network: OptimizerNetwork,
     weights: PyTree,
     problem: Problem,
-    run: Run,
+    run: Descent,
     steps: jax.Array,
     keys: jax.Array,
-    observe: Callable[[Run, Taken], PyTree],
+    observe: Callable[[Taken], PyTree],
     *,
     active: jax.Array | None = None,
     second_order: bool = False,
-) -> tuple[Run, PyTree]:
-    """Takes the `steps`, and stacks `observe(the run before, what was taken)` for each.
+) -> tuple[Descent, PyTree]:
+    """Takes the `steps`, and stacks `observe(what was taken)` for each.
 
     The parameters stand still at a step that is not `active`.
     """
 
-    def step(run: Run, inputs: tuple) -> tuple[Run, PyTree]:
+    def step(run: Descent, inputs: tuple) -> tuple[Descent, PyTree]:
         number, key, moves = inputs
         updates, state = network.update(weights, run.state, run.seen(number))
         if moves is not None:
@@ -76,7 +76,7 @@ def advance(
         point = (_at if second_order else _linearised)(problem, params, key)
         gradient = run.point.gradient
         size = -optax.tree.vdot(updates, gradient) / (optax.tree.vdot(gradient, gradient) + 1e-30)
-        return Run(point, state, run.ceiling), observe(run, Taken(point, updates, size))
+        return Descent(point, state, run.ceiling), observe(Taken(point, updates, size))
 
     return jax.lax.scan(step, run, (steps, keys, active))
 
@@ -98,7 +98,7 @@ def curves(
     # A longer run of the same problem begins with the same minibatches.
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, numbers)
     end, (parts, sizes) = advance(
-        network, weights, problem, run, numbers, keys, lambda _, t: (t.point.parts, t.step_size)
+        network, weights, problem, run, numbers, keys, lambda t: (t.point.parts, t.step_size)
     )
     last_loss = functools.partial(problem.loss, end.point.params)
     parts = jax.tree.map(

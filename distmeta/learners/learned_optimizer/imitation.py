@@ -63,7 +63,7 @@ def taught(
             guess, state = network.update(weights, state, run.seen(number))
             numbers, keys = span * number + jnp.arange(span), jax.random.split(key, span)
             run, updates = descent.advance(
-                teacher, {}, problem, run, numbers, keys, lambda _, taken: taken.updates
+                teacher, {}, problem, run, numbers, keys, lambda taken: taken.updates
             )
             error = jax.tree.map(lambda a, b: a - b.sum(0), guess, updates)
             return (run, state), optax.tree.norm(error, squared=True) / optax.tree.size(error) / 2

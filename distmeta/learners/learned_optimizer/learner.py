@@ -49,7 +49,8 @@ def learned_optimizer(
     Args:
       steps: Of an episode in training. A pair gives the bounds of a log-uniform draw.
       eval_steps: Of a held-out problem. By default, the most in training.
-      meta_loss: Of a window: its mean loss, its last, or the mean of their logarithms.
+      meta_loss: Of a window: its mean loss, its last, or the mean of their logarithms, for losses
+        that are positive.
       tricks: Wrap the problems in training alone, as `RandomScaling` does.
       particles: Points that search each problem together, for the baselines too.
       best_so_far: Score the lowest loss that was seen, as in global optimization.
@@ -81,10 +82,10 @@ def learned_optimizer(
         return variant._replace(baselines=tuned(own, tuning_problems))
 
     def evaluate(meta: Meta, task: WithResident, key: jax.Array) -> Metrics:
-        length = max(eval_steps, longest if curriculum else 0)
-        found = run(problem, length, network, meta.params, task, key)
-        metrics = {name: x[: eval_steps + 1] if x.ndim else x for name, x in found.items()}
-        return metrics | (curriculum.measured(found["loss"]) if curriculum else {})
+        metrics = longer = run(problem, eval_steps, network, meta.params, task, key)
+        if curriculum and longest > eval_steps:
+            longer = run(problem, longest, network, meta.params, task, key)
+        return metrics | (curriculum.measured(longer["loss"]) if curriculum else {})
 
     def init(key: jax.Array, task: WithResident) -> Meta:
         weights = network.init(key)
@@ -157,7 +158,7 @@ def _unroll(
     meta_loss: MetaLoss,
     second_order: bool,
     weights: PyTree,
-    run: descent.Run,
+    run: descent.Descent,
     window: Window,
 ) -> tuple[jax.Array, Advanced]:
     run, (params, losses, sizes) = descent.advance(
@@ -167,7 +168,7 @@ def _unroll(
         run,
         window.steps,
         window.keys,
-        lambda _, taken: (taken.point.params, taken.point.loss, taken.step_size),
+        lambda taken: (taken.point.params, taken.point.loss, taken.step_size),
         active=window.active,
         second_order=second_order,
     )
@@ -178,7 +179,7 @@ def _unroll(
     loss += network.penalty(weights, params, losses, jax.random.fold_in(window.keys[0], 1))
     capped = jnp.where(abs(losses) < run.ceiling, losses, run.ceiling)
     metrics = {"loss": capped.mean(), "step_size": sizes.mean(where=window.active)}
-    return loss, Advanced(run, metrics, (capped == run.ceiling).any())
+    return loss, Advanced(run, metrics, (capped == run.ceiling).any() | ~jnp.isfinite(loss))
 
 
 def _bounds(steps: Length) -> tuple[int, int]:

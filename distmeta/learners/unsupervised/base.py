@@ -7,6 +7,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+EPSILON = 1e-6  # Of batch norm.
+
 
 class Layer(NamedTuple):
     forward: jax.Array  # [inputs, units]
@@ -32,7 +34,7 @@ def activations(network: Sequence[Layer], x: jax.Array) -> tuple[list, list]:
     """Each layer's values after and before its ReLU, from the input on, under batch statistics."""
     xs, zs = [x], [x]
     for layer in network:
-        zs.append(standardised(xs[-1] @ layer.forward, 0, 1e-6) + layer.bias)
+        zs.append(standardised(xs[-1] @ layer.forward, 0, EPSILON) + layer.bias)
         xs.append(jax.nn.relu(zs[-1]))
     return xs, zs
 

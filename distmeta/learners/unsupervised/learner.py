@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from distmeta.checks import Count, checked
 from distmeta.data.problem_data import Labelled
@@ -17,9 +16,10 @@ from distmeta.learner import Learner, Meta, Metrics, PyTree, Scorer, Scores, Var
 from distmeta.learners.unsupervised import probes
 from distmeta.learners.unsupervised.base import Layer, new_network, represented
 from distmeta.learners.unsupervised.rule import UnsupervisedRule
-from distmeta.learners.unsupervised.tasks import GaussianMixture, Task, images
+from distmeta.learners.unsupervised.tasks import GaussianMixture, Task, check_images, images
 
 _RULE, _MIXTURE, _BACKPROP = UnsupervisedRule(), GaussianMixture(), Backprop(5)
+_PCA_EXAMPLES = 2**15
 
 
 @checked
@@ -93,9 +93,9 @@ def unsupervised_rule(
         return found if count else jax.tree.map(lambda x: x[0], found)
 
     def pca(meta: Meta, task: WithResident, key: jax.Array) -> Metrics:
-        """From as many examples as the rule sees, with as many components as it has outputs."""
+        """From as many examples as the rule sees, if they fit, and with as many outputs."""
         own = task_of(task, key)
-        x = own.unlabelled(jax.random.fold_in(key, 3), batch * eval_steps)
+        x = own.unlabelled(jax.random.fold_in(key, 3), min(batch * eval_steps, _PCA_EXAMPLES))
         axes = unbatched(lambda c: jnp.linalg.eigh(c)[1])(jnp.cov(x.T))[:, -rule.outputs :]
         return probes.by_both(own.labelled(jax.random.fold_in(key, 2), shots) @ axes)
 
@@ -118,7 +118,7 @@ def unsupervised_rule(
                 "The unsupervised rule needs problem_data, mnist or glyphs as its data."
             )
         if isinstance(task.resident, Labelled):
-            _check_images(task.resident.y, image_classes, shots)
+            check_images(task.resident.y, image_classes, shots)
 
     episodes = Episodes(begin, unroll, lambda meta, key: steps, steps, steps, lambda task: task.own)
     sizes = {name: x for name, x in vars(rule).items() if name in UnsupervisedRule.__annotations__}
@@ -146,13 +146,3 @@ def unsupervised_rule(
 def _features(network: list[Layer], labelled: jax.Array) -> jax.Array:
     """Both batches go through together, so that they share their statistics."""
     return represented(network, jax.lax.collapse(labelled, 0, 3)).reshape(*labelled.shape[:3], -1)
-
-
-def _check_images(labels: np.ndarray, classes: int, shots: int) -> None:
-    half = len(labels) // 2
-    quarters = labels[half : half + half // 2 * 2].reshape(2, -1, 1)
-    if (fewest := (quarters == np.arange(classes)).sum(1).min()) < shots:
-        raise InputError(
-            f"Each of the last two quarters of a split needs {shots} images of each of {classes} "
-            f"classes, but one has {fewest}. Shuffle the data, or lower SHOTS or image_classes."
-        )

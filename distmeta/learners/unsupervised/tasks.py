@@ -2,13 +2,16 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from distmeta.checks import Count, Rate, check_fields
 from distmeta.data.problem_data import Labelled
+from distmeta.data.source import scaled
+from distmeta.errors import InputError
 from distmeta.gradients.ridge import unbatched
 
 
@@ -58,13 +61,27 @@ def images(key: jax.Array, data: Labelled, classes: int) -> Task:
     order = jax.random.permutation(key, x.shape[1])
 
     def pixels(rows: jax.Array) -> jax.Array:
-        return x[rows][..., order] * (1 / 255 if x.dtype == jnp.uint8 else 1.0)
+        return scaled(x[rows][..., order])
 
     def labelled(key: jax.Array, shots: int) -> jax.Array:
-        labels = jnp.reshape(data.y[half : half + half // 2 * 2], (2, 1, -1))
+        labels = _quarters(data.y)
         own = labels == jnp.arange(classes)[:, None]
         draws = jnp.where(own, jax.random.uniform(key, labels.shape), -1)
         starts = half + half // 2 * jnp.arange(2)[:, None, None]
         return pixels(starts + jax.lax.top_k(draws, shots)[1])
 
     return Task(lambda key, count: pixels(jax.random.randint(key, (count,), 0, half)), labelled)
+
+
+def check_images(labels: np.ndarray, classes: int, shots: int) -> None:
+    if (fewest := (_quarters(labels) == np.arange(classes)[:, None]).sum(-1).min()) < shots:
+        raise InputError(
+            f"Each of the last two quarters of a split needs {shots} images of each of {classes} "
+            f"classes, but one has {fewest}. Shuffle the data, or lower SHOTS or image_classes."
+        )
+
+
+def _quarters(labels: Any) -> Any:
+    """The last two, as `[2, 1, examples]`."""
+    half = len(labels) // 2
+    return labels[half : half + half // 2 * 2].reshape(2, 1, -1)
