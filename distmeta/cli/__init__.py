@@ -1,6 +1,7 @@
 """The `distmeta` command. Each subcommand imports what it needs only when it runs."""
 
 import argparse
+import gc
 import os
 import sys
 import traceback
@@ -31,6 +32,8 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> NoReturn:
+    # Importing and tracing make millions of objects that last, and each collection visits them.
+    gc.set_threshold(200_000, 20, 20)
     try:
         sys.exit(run(sys.argv[1:]))
     except KeyboardInterrupt:

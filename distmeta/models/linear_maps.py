@@ -14,19 +14,18 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 
-def linear_map(name: str, compute: Callable, transpose: Callable, batch: Callable) -> Callable:
+def linear_map(
+    name: str, compute: Callable, shape: Callable, transpose: Callable, batch: Callable
+) -> Callable:
     """Gives `map(x, *fixed, **options)`, which is linear in `x`. No gradient reaches `fixed`.
 
     Args:
       compute: Takes those arguments.
-      transpose: Takes them with a cotangent in the place of `x`.
+      shape: Of the result, from that of `x` and the options.
+      transpose: Takes the arguments with a cotangent in the place of `x`.
       batch: Takes them with one more leading axis on each array.
     """
     primitive = Primitive(name)
-
-    def shape(*arrays: Any, **options: Any) -> Any:
-        found = jax.eval_shape(functools.partial(compute, **options), *arrays)
-        return arrays[0].update(shape=found.shape)
 
     def derivative(arrays: list[jax.Array], tangents: list[Any], **options: Any) -> tuple:
         tangent = ad.instantiate_zeros(tangents[0])
@@ -42,7 +41,7 @@ def linear_map(name: str, compute: Callable, transpose: Callable, batch: Callabl
         return batch(*stacked, **options), 0
 
     primitive.def_impl(compute)
-    primitive.def_abstract_eval(shape)
+    primitive.def_abstract_eval(lambda x, *_, **options: x.update(shape=shape(x.shape, **options)))
     mlir.register_lowering(primitive, mlir.lower_fun(compute, multiple_results=False))
     ad.primitive_jvps[primitive] = derivative
     ad.primitive_transposes[primitive] = transposed
@@ -64,4 +63,6 @@ def settled(x: jax.Array) -> jax.Array:
     return _settle(x) if jax.default_backend() == "cpu" else x
 
 
-_settle = linear_map("settle", functools.partial(apart, jax.jit(lambda x: x + 0)), settled, settled)
+_settle = linear_map(
+    "settle", functools.partial(apart, jax.jit(lambda x: x + 0)), tuple, settled, settled
+)

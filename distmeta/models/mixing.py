@@ -6,13 +6,17 @@ Autodiff would transpose a gather into a scatter, which is many times slower on 
 import dataclasses
 import functools
 import math
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
 from distmeta.models.linear_maps import apart, linear_map
+
+_ROWS = jax.lax.GatherDimensionNumbers(
+    offset_dims=(1,), collapsed_slice_dims=(0,), start_index_map=(0,)
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -50,21 +54,27 @@ def _gather(x: jax.Array, *, mixer: Mixer, source: int, target: int) -> jax.Arra
     def term(columns: np.ndarray, values: np.ndarray) -> jax.Array:
         chosen = np.moveaxis(places.take(columns, source), source, target)
         values = np.broadcast_to(values.reshape(-1, *[1] * (split - target - 1)), chosen.shape)
-        found = rows.at[chosen.ravel()].get(mode="promise_in_bounds", wrap_negative_indices=False)
-        return found * values.astype(x.dtype).reshape(-1, 1)
+        found = jax.lax.gather(
+            rows, chosen.reshape(-1, 1), _ROWS, (1, rows.shape[1]), mode="promise_in_bounds"
+        )
+        return jax.lax.mul(found, values.astype(x.dtype).reshape(-1, 1))
 
-    return functools.reduce(jnp.add, map(term, *mixer.terms()))
+    return functools.reduce(jax.lax.add, map(term, *mixer.terms()))
 
 
-def _compute(x: jax.Array, *, mixer: Mixer, source: int, target: int) -> jax.Array:
-    shape = [size for axis, size in enumerate(x.shape) if axis != source]
-    shape.insert(target, mixer.matrix.shape[0])
-    return apart(_gather, x, mixer=mixer, source=source, target=target).reshape(shape)
+def _compute(x: jax.Array, **options: Any) -> jax.Array:
+    return apart(_gather, x, **options).reshape(_shape(x.shape, **options))
+
+
+def _shape(given: tuple[int, ...], *, mixer: Mixer, source: int, target: int) -> tuple[int, ...]:
+    others = given[:source] + given[source + 1 :]
+    return (*others[:target], mixer.matrix.shape[0], *others[target:])
 
 
 _mix = linear_map(
     "mix",
     _compute,
+    _shape,
     transpose=lambda x, mixer, source, target: mixer.T(x, target, source),
     batch=lambda x, mixer, source, target: mixer(x, source + 1, target + 1),
 )

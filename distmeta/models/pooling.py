@@ -50,6 +50,10 @@ def _compute(x: jax.Array, winner: jax.Array, *, size: tuple[int, int], back: bo
     return _spread(x, winner, *size) if back else apart(_pick, x, winner)
 
 
+def _shape(given: tuple[int, ...], *, size: tuple[int, int], back: bool) -> tuple[int, ...]:
+    return given[0], *(size if back else (size[0] // 2, size[1] // 2)), given[3]
+
+
 def _transpose(x: jax.Array, winner: jax.Array, *, size: tuple[int, int], back: bool) -> jax.Array:
     return _select(x, winner, size=size, back=not back)
 
@@ -59,4 +63,4 @@ def _batch(x: jax.Array, winner: jax.Array, **options: object) -> jax.Array:
     return y.reshape(*x.shape[:2], *y.shape[1:])
 
 
-_select = linear_map("select", _compute, _transpose, _batch)
+_select = linear_map("select", _compute, _shape, _transpose, _batch)
