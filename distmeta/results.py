@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import json
+import logging
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -27,6 +28,8 @@ from distmeta.runtime.plan import Plan, make_plan, one_task
 from distmeta.runtime.storage import read_lines, resolve, to_json, write_whole
 
 _BASELINE_BATCH = 250
+
+log = logging.getLogger(__name__)
 
 
 class Run(NamedTuple):
@@ -128,11 +131,18 @@ def score(
         where = ("val", tuning) if tuning else (split, episodes)
         return evaluator_of(evaluate)(meta or plan.initial_meta(), *where, between_batches)
 
+    log.info("Scoring step %d on %s episodes, with any baselines.", best[0], split)
     scores = evaluator(placed, split, episodes, between_batches)
     baselines = {**learner.baselines(placed, scorer)}
     if experiment.data.against_untrained:
         baselines |= {name: scorer(each, None) for name, each in learner.untrained.items()}
     baselines |= _of_the_data(experiment.data, split, episodes, between_batches)
+    variants = {}
+    for number, (name, variant) in enumerate(learner.variants.items(), 1):
+        log.info("Testing %s, variant %d of %d.", name, number, len(learner.variants))
+        variants[name] = _compared(
+            scorer(variant.evaluate, placed), variant.baselines(placed, scorer)
+        )
     last_params = {k: x for k, x in latest[1].arrays.items() if k.startswith("meta.params")}
     result = {
         "step": best[0],
@@ -146,10 +156,7 @@ def score(
             part: {"episodes": len(next(iter(own.values()))), "metrics": intervals(own)}
             for part, own in by_source(experiment.data, split, scores).items()
         },
-        "variants": {
-            name: _compared(scorer(variant.evaluate, placed), variant.baselines(placed, scorer))
-            for name, variant in learner.variants.items()
-        },
+        "variants": variants,
         "curve_every": learner.curve_every,
         "stability": hosts.exchange(_stability(learner, path) if hosts.is_leader() else None)[0],
         "last_step": latest[0],

@@ -16,12 +16,12 @@ def summary(result: dict[str, Any]) -> str:
         for step in [*range(0, last, 1 if last <= 20 else -(-last // 10)), last]:
             cells = "".join(f"{_interval(point):>22}" for point in rows[step])
             lines.append(f"{step * result['curve_every']:10}{cells}")
+    lines += [f"baseline {name}: {_each(scores)}" for name, scores in result["baselines"].items()]
     for name, variant in result["variants"].items():
-        lines.append(f"{name}: {_each(variant['metrics'])}")
+        lines.append(f"variant {name}: {_each(variant['metrics'])}")
         lines += [f"  {other}: {_each(scores)}" for other, scores in variant["baselines"].items()]
     for part, scores in result["by_source"].items():
         lines.append(f"{part}, {scores['episodes']:,} episodes: {_each(scores['metrics'])}")
-    lines += [f"baseline {name}: {_each(scores)}" for name, scores in result["baselines"].items()]
     metrics = result["metrics"].items()
     return "\n".join([*lines, *(f"{result['split']} {k}: {_interval(v)}" for k, v in metrics)])
 

@@ -42,7 +42,12 @@ def run(options: argparse.Namespace) -> None:
             plan = dry_run(experiment, path, recipe)
             print(recipe.text, *(f"# {line}" for line in str(plan).splitlines()), sep="\n")
             return
-        result = meta_train(experiment, path, recipe).result
+        try:
+            result = meta_train(experiment, path, recipe).result
+        except Exception as error:
+            if hosts.several():
+                error.add_note("If another host has died, run the same command on all to resume.")
+            raise
     if hosts.is_leader():
         print(summary(result))
         for name in ("result.json", "adaptation.png"):

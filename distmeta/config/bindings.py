@@ -152,7 +152,13 @@ def live_keys(ignored: Collection[tuple[str, str]] = ()) -> set[Key]:
 
 def operative_text() -> str:
     """The config with its defaults, including what is bound but will only be called later."""
-    merged = {key: dict(values) for key, values in internals._OPERATIVE_CONFIG.items()}
+    merged: dict[Key, dict[str, Any]] = {}
+    for (scope, selector), values in internals._OPERATIVE_CONFIG.items():
+        # Gin files what a macro calls under the macro's name, where it would outrank an override.
+        is_macros = selector != MACRO and (scope, MACRO) in table()
+        own = table().get((scope, selector), {}) if is_macros else {}
+        inherited = {name: value for name, value in values.items() if name not in own}
+        merged.setdefault(("" if is_macros else scope, selector), {}).update(inherited)
     for key in live_keys() & table().keys():
         merged[key] = merged.get(key, {}) | table()[key]
     return internals._config_str(merged)

@@ -7,7 +7,7 @@ import gin
 
 from distmeta import checks
 from distmeta.config import bindings
-from distmeta.config.bindings import MACRO, ROOT, Setting
+from distmeta.config.bindings import MACRO, ROOT, Key, Setting
 from distmeta.errors import InputError
 
 _LOOP = ("optimizer", "steps", "seed", "warm_start", "eval_every", "log_every", "checkpoint_every")
@@ -20,6 +20,7 @@ def check_used(settings: Iterable[Setting]) -> None:
     live = bindings.live_keys()
     for key, parameter in settings:
         if key in live:
+            _check_reaches(key, parameter)
             continue
         scope, selector = key
         name = bindings.name_of(key, parameter)
@@ -30,6 +31,18 @@ def check_used(settings: Iterable[Setting]) -> None:
             raise InputError(f"The macro {name} is set, but nothing in the recipe uses it. {hint}")
         unused = f"the scope {scope!r}" if ("", selector) in live else f"@{selector}"
         raise InputError(f"{name} is set, but nothing in the recipe refers to {unused}.")
+
+
+def _check_reaches(key: Key, parameter: str) -> None:
+    """Refuses a setting that a narrower scope outranks wherever it applies."""
+    winners = {
+        [origin for origin in use.origins() if parameter in bindings.table().get(origin, {})][-1]
+        for use in bindings.uses()
+        if key in use.origins()
+    }
+    if key not in winners:
+        name, other = (bindings.name_of(each, parameter) for each in (key, min(winners)))
+        raise InputError(f"{name} would be ignored, as {other} is set too. Set that instead.")
 
 
 def check_used_in_evaluation(settings: Iterable[Setting]) -> None:

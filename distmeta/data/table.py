@@ -93,7 +93,7 @@ def table(
         sheet.separator,
         mark,
     )
-    _check_inputs(fitted, split)
+    _check_inputs(fitted, pools)
     draw_rows = row_sampler(task_of, pools, _times(sheet, time_column, mark))
 
     def read_as(format: TableFormat) -> Source:
@@ -191,10 +191,10 @@ def _times(sheet: Sheet, name: str | None, decimal: Decimal | None) -> np.ndarra
     return times
 
 
-def _check_inputs(format: TableFormat, split: ClassSplit) -> None:
+def _check_inputs(format: TableFormat, pools: dict[str, np.ndarray]) -> None:
     if not any(column.width for column in format.features):
         raise InputError("The table has no column to use as an input, beside its task and target.")
-    log.info("Tasks: %s.", ", ".join(f"{len(split.classes[part]):,} {part}" for part in SPLITS))
+    log.info("Tasks: %s.", ", ".join(f"{len(pools[part]):,} {part}" for part in SPLITS))
     classes = format.target.categories
     log.info("Target: %s, %s.", format.target.name, some(classes, 10) or "a number")
     for kind in ("number", "time", "text"):

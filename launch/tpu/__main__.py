@@ -68,6 +68,11 @@ def run(pod: Pod, options: argparse.Namespace, train_arguments: list[str]) -> No
         folder = Path(scratch, "bundle")
         arguments = bundle.stage(folder, train, options.ship)
         print(f"# On one slice:\n{bundle.check(folder, arguments, accelerator.chips)}", flush=True)
+        if options.dry_run:
+            own = [p.relative_to(folder) for p in folder.glob("work/**/*") if p.is_file()]
+            sent = [*sorted(own), *(p.relative_to(folder) for p in folder.glob("data/*"))]
+            print(f"# The bundle holds distmeta, and of yours: {[str(path) for path in sent]}")
+            print(f"# Each worker runs distmeta train with: {arguments}")
         drive = life_cycle.print_commands if options.dry_run else life_cycle.run
         drive(pod, accelerator, bundle.pack(folder), options)
 

@@ -38,6 +38,15 @@ def test_each_recipe_runs_and_its_saved_config_repeats_it(recipe, command, tmp_p
     assert results[0] == results[1]
 
 
+def test_an_override_of_a_saved_config_counts_or_is_refused(command, tmp_path):
+    assert command("train", "sinusoid_maml", *SHORT, "--workdir", tmp_path / "run")[0] == 0
+    again = "train", tmp_path / "run/config.gin", "--workdir", tmp_path / "new", "--dry-run"
+    status, out, _ = command(*again, "-p", "MLP.hidden=(8,)")
+    assert (status, "# 25 meta-parameters" in out) == (0, True)
+    status, _, err = command(*again, "-p", "MODEL/MLP.hidden=(4,)", "-p", "MLP.hidden=(8,)")
+    assert (status, "ignored, as MODEL/MLP.hidden is set too" in err) == (2, True)
+
+
 def test_the_default_omniglot_recipes_face_the_same_test(omniglot_path):
     def first_test_episode(learner):
         sizes = "TRAIN_WAYS=5", "TRAIN_SHOTS=2", "TRAIN_QUERIES=1"
