@@ -20,7 +20,7 @@ from distmeta.models.mixing import Mixer
 from distmeta.models.winograd import Padding
 
 # Images go in groups whose largest arrays have about this many values in all, to stay in cache.
-_GROUP_VALUES = 2**21
+_GROUP_VALUES = 2**20
 _KEPT = "convolved"
 
 
@@ -49,6 +49,7 @@ def by_products(
     window, (channels, filters) = kernel.shape[:-2], kernel.shape[-2:]
     patches, size = _patches(x.shape[1:-1], window, strides, padding, dilation)
     taps = math.prod(window)
+    is_pointwise = {taps, *strides} == {1} and not np.any(padding)
 
     # Winograd's rounding is too coarse for 16 bits.
     if window == (3, 3) and {*strides, *dilation} == {1} and x.dtype.itemsize >= 4:
@@ -64,8 +65,10 @@ def by_products(
             return _in_groups(by_tiles, x, group)
 
     def by_patches(x: jax.Array) -> Any:
-        rows = patches(x.reshape(len(x), -1, channels)).reshape(-1, taps * channels)
-        y = (rows @ kernel.reshape(-1, filters)).reshape(len(x), *size, filters)
+        rows = x if is_pointwise else patches(x.reshape(len(x), -1, channels))
+        y = (rows.reshape(-1, taps * channels) @ kernel.reshape(-1, filters)).reshape(
+            len(x), *size, filters
+        )
         # A first layer's large output is quicker to compute again than to fetch.
         return then(checkpoint_name(y, _KEPT) if taps * channels > filters else y)
 
@@ -96,9 +99,12 @@ def _patches(
 
 
 def _group_size(images: int, values_each: int) -> int:
-    """Of the sizes that fill half the cache or more, the one that leaves the last group fullest."""
-    most = max(1, min(_GROUP_VALUES // values_each, images))
-    return min(range(most, most // 2, -1), key=lambda size: -images % size)
+    """The largest that divides the images and is not tiny, or else the one that wastes least."""
+    if images * values_each <= 2 * _GROUP_VALUES:  # A loop has its own costs.
+        return images
+    most = max(1, _GROUP_VALUES // values_each)
+    exact = [size for size in range(most, most // 4, -1) if images % size == 0]
+    return exact[0] if exact else min(range(most, most // 2, -1), key=lambda size: -images % size)
 
 
 def _in_groups(function: Callable, x: jax.Array, size: int) -> Any:
