@@ -58,8 +58,7 @@ def forward(
         if layer.path == without:
             found.head, found.head_input = layer.unbind()[0], args[0]
             return args[0]
-        if isinstance(layer, nn.Conv):
-            stock_layers.speed_up(layer)
+        stock_layers.speed_up(layer)
         if isinstance(layer, nn.Dropout | nn.MultiHeadDotProductAttention):
             return _with_dropout(layer, call, args, kwargs, training)
         if isinstance(layer, ConvBlock | nn.BatchNorm):

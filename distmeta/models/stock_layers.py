@@ -1,4 +1,4 @@
-"""Gives flax's own convolution and max-pool the fast forms, wherever those compute the same."""
+"""Gives flax's own convolution, dense layer and max-pool the fast forms, where those apply."""
 
 import contextlib
 import contextvars
@@ -10,6 +10,7 @@ import numpy as np
 from flax import linen as nn
 from flax.linen import pooling
 
+from distmeta.models import dense
 from distmeta.models.convolution import by_products, reach
 from distmeta.models.pooling import max_pool
 
@@ -17,11 +18,16 @@ _STOCK_POOL = pooling.pool
 _is_on = contextvars.ContextVar("fast_pooling", default=False)
 
 
-def speed_up(layer: nn.Conv) -> None:
-    """For a layer that is about to be called."""
-    chosen = layer.conv_general_dilated or layer.conv_general_dilated_cls
-    if not chosen and jax.default_backend() == "cpu":
-        object.__setattr__(layer, "conv_general_dilated", _convolve)
+def speed_up(layer: nn.Module) -> None:
+    """For a layer that is about to be called. One with a function of the user's is left alone."""
+    for kind, name, function in (
+        (nn.Conv, "conv_general_dilated", _convolve),
+        (nn.Dense, "dot_general", _multiply),
+    ):
+        if not isinstance(layer, kind) or jax.default_backend() != "cpu":
+            continue
+        if not (getattr(layer, name) or getattr(layer, f"{name}_cls")):
+            object.__setattr__(layer, name, function)
 
 
 @contextlib.contextmanager
@@ -55,6 +61,14 @@ def _convolve(
     if is_empty or not is_plain or np.min(pads) < 0:
         return stock(x, kernel)
     return by_products(x, kernel, tuple(strides), tuple(map(tuple, pads)), dilation)
+
+
+def _multiply(x: jax.Array, kernel: jax.Array, axes: Any, **options: Any) -> jax.Array:
+    """`lax.dot_general` as `nn.Dense` calls it."""
+    is_wide = x.dtype.itemsize >= 4  # The library adds 16-bit products in 32 bits.
+    if x.ndim == 2 and 0 < len(x) <= dense.MAX_ROWS and min(kernel.shape) > 1 and is_wide:
+        return dense.product(x, kernel)
+    return jax.lax.dot_general(x, kernel, axes, **options)
 
 
 def _pool(

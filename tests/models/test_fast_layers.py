@@ -14,6 +14,7 @@ from distmeta.models import convolution, winograd
 from distmeta.models.conv1d import Adaptor
 from distmeta.models.conv_block import Statistics
 from distmeta.models.convolution import convolve
+from distmeta.models.dense import product
 from distmeta.models.forward import forward
 from distmeta.models.pooling import max_pool
 from tests.toys import assert_close
@@ -83,8 +84,9 @@ def test_images_in_groups_give_the_same(channels, tiled, monkeypatch):
         y = stock_convolve(x, kernel, 1)
         return stock_pool(y) * (y**2).mean((0, 1, 2))
 
-    monkeypatch.setattr(convolution, "_GROUP_VALUES", 30_000 if tiled else 12_000)
-    arrays = normal(7, 12, 12, channels), 0.1 * normal(3, 3, channels, 16)
+    monkeypatch.setattr(convolution, "_GROUP_VALUES", 30_000 if tiled else 8_000)
+    monkeypatch.setattr(winograd, "best_tile", lambda *sizes: 4 if tiled else None)
+    arrays = normal(11, 12, 12, channels), 0.1 * normal(3, 3, channels, 16)
     program = str(jax.make_jaxpr(layer)(*arrays))
     assert ("scan" in program, program.count(" mix[")) == (True, 4 if tiled else 1)
     assert_close(derivatives(layer, *arrays), derivatives(stock, *arrays), 3e-4)
@@ -139,6 +141,20 @@ def test_flaxs_own_layers_get_the_fast_forms_where_those_apply(size, conv, pool,
 @pytest.mark.parametrize("shape", [(2, 4, 4, 3), (1, 7, 5, 2), (3, 2, 3, 1)])
 def test_pooling_matches_the_stock_one(shape):
     assert_close(derivatives(max_pool, normal(*shape)), derivatives(stock_pool, normal(*shape)))
+
+
+@pytest.mark.parametrize("axes", [(0, 0), (0, None), (None, 0)])
+def test_the_dense_product_matches_the_stock_one_through_an_inner_step(axes):
+    def stepped(multiply, x, kernel):
+        gradient = jax.grad(lambda kernel: jnp.sin(multiply(x, kernel)).sum())(kernel)
+        return multiply(x, kernel - 0.1 * gradient)
+
+    x, kernel = (
+        normal(*(4,) * (axis == 0), *shape)
+        for axis, shape in zip(axes, [(3, 5), (5, 2)], strict=True)
+    )
+    fast, stock = (jax.vmap(functools.partial(stepped, f), axes) for f in (product, jnp.matmul))
+    assert_close(derivatives(fast, x, kernel), derivatives(stock, x, kernel), 1e-4)
 
 
 def test_pooling_hides_no_nan():

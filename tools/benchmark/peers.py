@@ -31,8 +31,8 @@ def variants(names: list[str], workload: Workload, platform: str) -> Iterator[Va
         # Vectorised convolutions take many minutes to compile, and lose to a loop on big tasks.
         applies -= {"torch.compile(vmap)"}
     one_layout = {JAX}
-    if platform != "cpu":
-        # On CUDA, PyTorch's backward pass refuses channels-last under vmap.
+    if platform != "cpu" or not workload.transductive:
+        # On CUDA, or to join two batches, PyTorch refuses channels-last under vmap.
         one_layout |= {"torch.func", "torch.compile(vmap)"}
     for name in filter(applies.__contains__, names):
         yield Variant(name, workload, channels_last=False)
