@@ -124,14 +124,16 @@ class Network:
         through the same weights, unless the network is transductive or has running `averages`.
         """
         variables = {"params": params, "batch_stats": averages or {}}
+        is_inductive = not (support_x is None or self.transductive or self.running_statistics)
+        if is_inductive and support_x is not None and support_x.shape[1:] == x.shape[1:]:
+            statistics = Statistics(len(support_x))
+            both = self._run(variables, _joined(support_x, x), key, statistics, headless)
+            if both.norms:  # Without batch norm the support is not needed, and XLA drops this pass.
+                return both.outputs[len(support_x) :]
         alone = self._run(variables, x, key, Statistics(running=self._running("read")), headless)
-        if support_x is None or not alone.norms or self.transductive or self.running_statistics:
-            return alone.outputs
-        # That pass only showed that the module has batch norm. The compiler drops it.
-        both = self._run(
-            variables, _joined(support_x, x), key, Statistics(len(support_x)), headless
-        )
-        return both.outputs[len(support_x) :]
+        if is_inductive and alone.norms:
+            raise InputError("With batch norm, the support and the queries must have one shape.")
+        return alone.outputs
 
     def run_episode(
         self,

@@ -32,7 +32,7 @@ def test_a_run_is_scored_beside_its_baselines_plotted_and_reported(command, tmp_
         "train", "quadratic_lstm", *sizes, "-p", "TUNING_EPISODES=2", "--workdir", run
     )
     result = samples.result_of(run)
-    assert (status, len(out.splitlines()) < 40, "\nlonger: " in out) == (0, True, True)
+    assert (status, len(out.splitlines()) < 40, "\nvariant longer: " in out) == (0, True, True)
     for test, steps in (
         (result, 30),
         (result["variants"]["wider"], 30),

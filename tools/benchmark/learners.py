@@ -4,7 +4,6 @@ Usage: .venv/bin/python -m tools.benchmark.learners [LEARNER ...]
 """
 
 import dataclasses
-import statistics
 import sys
 
 from tools.benchmark import ours
@@ -15,13 +14,8 @@ LEARNERS = (
 )
 
 if __name__ == "__main__":
-    rates: dict[str, list[float]] = {
-        name: [] for name in ["maml", *(sys.argv[1:] or LEARNERS.split())]
-    }
-    for _ in range(3):  # In turns, as a machine's speed drifts.
-        for name, found in rates.items():
-            workload = dataclasses.replace(WORKLOADS["C"], learner=name)
-            found.append(ours.tasks_per_second(workload, steps=24))
-    for name, found in rates.items():
-        rate = statistics.median(found)
-        print(f"| `{name}` | {rate:.1f} | {rate / statistics.median(rates['maml']):.2f}x |")
+    rates = {}
+    for name in dict.fromkeys(["maml", *(sys.argv[1:] or LEARNERS.split())]):
+        workload = dataclasses.replace(WORKLOADS["C"], learner=name)
+        rates[name] = rate = ours.tasks_per_second(workload, steps=16)
+        print(f"| `{name}` | {rate:.1f} | {rate / rates['maml']:.2f}x |", flush=True)

@@ -56,6 +56,7 @@ def saving_and_restoring(experiment, folder: Path) -> tuple[float, float, float]
     """Seconds to the end of the background write, seconds to restore, and megabytes."""
     plan, steps = make_plan(experiment), iter(range(99))
     state, checkpoints = plan.initial_state(), Checkpoints(epath.Path(folder), keep=1)
+    (folder / "checkpoints").mkdir(parents=True)
 
     def save() -> None:
         checkpoints.save(next(steps), Saved(named_arrays(plan.portable(state)), 0.0))
