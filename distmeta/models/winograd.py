@@ -15,7 +15,7 @@ from distmeta.models.mixing import Mixer
 
 Padding = tuple[tuple[int, int], ...]
 
-# By the outputs along a tile's side. Infinity is a point too. These round least.
+# By the outputs along a tile's side. Infinity is a point too. The choice sets the rounding.
 _POINTS = {
     2: (0, 1, -1),
     3: (0, 1, -1, 2),
