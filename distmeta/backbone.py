@@ -16,6 +16,7 @@ import numpy as np
 import safetensors.numpy
 from flax import linen as nn
 
+from distmeta import target
 from distmeta.checks import Count, check_fields
 from distmeta.data.decoding import Decoding
 from distmeta.data.image_format import ImageFormat
@@ -103,7 +104,7 @@ class Backbone:
 
     def encode(self, pixels: np.ndarray) -> np.ndarray:
         """The features of uint8 images. Batches have one size, so no image affects another."""
-        budget = _BATCH_PIXELS.get(jax.default_backend(), _ACCELERATOR_BATCH_PIXELS)
+        budget = _BATCH_PIXELS.get(target.current().platform, _ACCELERATOR_BATCH_PIXELS)
         size = max(1, budget // pixels[0, ..., 0].size)
         copies = itertools.cycle(self._on_devices)
         with jax.default_matmul_precision("highest"):

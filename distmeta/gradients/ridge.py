@@ -1,5 +1,6 @@
 """Ridge regression in closed form, which can be differentiated like any other layer."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -35,4 +36,7 @@ def unbatched(function: Callable) -> Callable:
     A batched LAPACK call waits for other threads of XLA's pool. When every core is a device and
     all make such a call at once, no thread is left, and the run hangs.
     """
-    return sequential_vmap(function) if jax.default_backend() == "cpu" else function
+    # By the real device and not the target, as any target's path may run on a CPU.
+    return functools.partial(
+        jax.lax.platform_dependent, cpu=sequential_vmap(function), default=function
+    )

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from distmeta import target
 from distmeta.errors import gradient_only
 from distmeta.gradients.mixed_mode import Loss, mixed_mode_grad
 from distmeta.learner import PyTree
@@ -16,6 +17,7 @@ Mode = Literal["mixed", "reverse", "first_order"]
 
 # Up to this many steps, storing them all costs little and saves running them twice.
 _SHORT = 100
+_MAX_WRITTEN_OUT = 10  # Steps. Each adds to the time to compile.
 
 
 class Unrolled(NamedTuple):
@@ -44,9 +46,14 @@ def unroll(
       store_every: The backward pass keeps the weights of one step in so many, and recomputes the
         rest. For a long unroll the default is the square root of `steps`, which keeps fewest.
     """
-    # One step has no activations of other steps to drop, and vectorised tasks then share products.
-    gradient = _GRADIENTS["reverse" if (mode, steps) == ("mixed", 1) else mode](loss)
+    length = store_every or (1 if steps <= _SHORT else math.isqrt(steps))
+    # Outside a scan, vectorised tasks share the first weights, and a CUDA graph can hold the steps.
+    unrolls = bool(target.current().forms.unroll) and length == 1
+    written_out = steps if steps == 1 or (unrolls and steps <= _MAX_WRITTEN_OUT) else int(unrolls)
+    # Recomputing so few steps' activations would save little memory.
+    gradient = _GRADIENTS["reverse" if (mode, written_out) == ("mixed", steps) else mode](loss)
 
+    @jax.named_scope("inner_loop")
     def step(carry: tuple[PyTree, PyTree], index: jax.Array) -> tuple[tuple, PyTree]:
         params, state = carry
         slope = gradient(params, inputs(index))
@@ -56,26 +63,23 @@ def unroll(
         return (params, state), observe(params, index)
 
     def stretch(carry: tuple[PyTree, PyTree], indices: jax.Array) -> tuple[tuple, PyTree]:
-        if len(indices) != 1:
-            return jax.lax.scan(step, carry, indices)
-        # Outside a scan, tasks that are vectorised together share one copy of the first weights.
-        carry, seen = step(carry, indices[0])
-        return carry, jax.tree.map(lambda value: value[None], seen)
+        return jax.lax.scan(step, carry, indices)
 
-    carry = (params, optimizer.init(params) if state is None else state)
-    length = store_every or (1 if steps <= _SHORT else math.isqrt(steps))
-    if not 1 < length < steps:
-        (params, state), seen = stretch(carry, jnp.arange(steps))
-        return Unrolled(params, state, seen)
-
-    whole = steps - steps % length
-    recomputed = jax.checkpoint(stretch, prevent_cse=False)
-    carry, seen = jax.lax.scan(recomputed, carry, jnp.arange(whole).reshape(-1, length))
-    seen = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), seen)
-    if whole < steps:
-        carry, rest = stretch(carry, jnp.arange(whole, steps))
-        seen = jax.tree.map(lambda *parts: jnp.concatenate(parts), seen, rest)
-    return Unrolled(carry[0], carry[1], seen)
+    carry, parts, done = (params, optimizer.init(params) if state is None else state), [], 0
+    traced_once = jax.jit(step, inline=True) if written_out > 1 else step
+    while done < written_out:
+        carry, seen = traced_once(carry, jnp.asarray(done))
+        parts.append(jax.tree.map(lambda x: x[None], seen))
+        done += 1
+    if 1 < length < steps:
+        done = steps - steps % length
+        recomputed = jax.checkpoint(stretch, prevent_cse=False)
+        carry, seen = jax.lax.scan(recomputed, carry, jnp.arange(done).reshape(-1, length))
+        parts.append(jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), seen))
+    if done < steps or not parts:
+        carry, seen = stretch(carry, jnp.arange(done, steps))
+        parts.append(seen)
+    return Unrolled(*carry, jax.tree.map(lambda *x: jnp.concatenate(x), *parts))
 
 
 def _constant_grad(loss: Loss) -> Callable[[PyTree, PyTree], PyTree]:

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from flax import linen as nn
 
 from distmeta.errors import InputError
-from distmeta.models.convolution import convolve
-from distmeta.models.linear_maps import settled
-from distmeta.models.pooling import max_pool
+from distmeta.kernels.convolution import centred, convolve
+from distmeta.kernels.linear_maps import settled
+from distmeta.kernels.pooling import max_pool
 
 Pool = Literal["max", "stride"]
 Running = Literal["ignore", "update", "read"]
@@ -54,7 +54,8 @@ class ConvBlock(nn.Module):
             sums = settled(jnp.stack([values.sum(1), jnp.square(values).sum(1)], 1))
             return max_pool(y) if self.pool == "max" else y, sums / values.shape[1]
 
-        y, moments = convolve(x, kernel, 2 if self.pool == "stride" else 1, then=summarised)
+        geometry = centred(self.size, 2 if self.pool == "stride" else 1)
+        y, moments = convolve(x, kernel, geometry, then=summarised)
         mean, variance = self._moments(moments, sign, statistics)
         scale *= jax.lax.rsqrt(variance + 1e-5)
         return (y * settled(scale) + settled(bias - mean * scale)).astype(y.dtype)

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from flax import linen as nn
 
 from distmeta.errors import InputError
+from distmeta.kernels import stock_layers
 from distmeta.learner import PyTree
-from distmeta.models import stock_layers
 from distmeta.models.conv_block import ConvBlock, Statistics
 from distmeta.names import Path
 

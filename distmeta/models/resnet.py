@@ -8,8 +8,8 @@ import numpy as np
 from flax import linen as nn
 from flax.traverse_util import unflatten_dict
 
+from distmeta.kernels.convolution import centred, convolve
 from distmeta.learner import PyTree
-from distmeta.models.convolution import convolve
 
 
 class NormedConv(nn.Module):
@@ -25,7 +25,7 @@ class NormedConv(nn.Module):
         kernel = self.param("kernel", nn.initializers.he_normal(), shape)
         scale = self.param("scale", nn.initializers.ones, (self.filters,))
         bias = self.param("bias", nn.initializers.zeros, (self.filters,))
-        return convolve(x, kernel, self.stride) * scale + bias
+        return convolve(x, kernel, centred(len(kernel), self.stride)) * scale + bias
 
 
 class Stage(nn.Module):

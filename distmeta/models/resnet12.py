@@ -6,8 +6,8 @@ import jax
 from flax import linen as nn
 
 from distmeta.checks import Count
+from distmeta.kernels.pooling import max_pool
 from distmeta.models.conv_block import ConvBlock, check_images
-from distmeta.models.pooling import max_pool
 
 
 class ResidualBlock(nn.Module):

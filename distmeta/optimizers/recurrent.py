@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
+from distmeta import target
 from distmeta.checks import Count, Positive
 from distmeta.errors import InputError
 from distmeta.learner import PyTree
@@ -138,7 +139,7 @@ def _by_blocks(
     inputs = flat.reshape(taps, blocks, width).swapaxes(0, 1), state
     # The backward pass recomputes a block in the cache, which beats reading it from memory.
     recomputed = jax.checkpoint(lambda pair: block(*pair), prevent_cse=False)
-    if jax.default_backend() == "cpu":
+    if target.is_cpu():
         updates, state = jax.lax.map(recomputed, inputs)
     else:
         updates, state = jax.vmap(recomputed)(inputs)

@@ -15,9 +15,9 @@ from distmeta.checks import Count, Positive
 from distmeta.data.problem_data import Labelled
 from distmeta.data.source import scaled
 from distmeta.errors import InputError
+from distmeta.kernels.convolution import centred, convolve
+from distmeta.kernels.pooling import max_pool
 from distmeta.learner import PyTree
-from distmeta.models.convolution import convolve
-from distmeta.models.pooling import max_pool
 from distmeta.problems.problem import Family, Problem
 
 
@@ -60,7 +60,9 @@ class Classifier(Family):
             x = scaled(jnp.asarray(data.x)[rows])
             for i in range(len(self.filters)):
                 layer = params[f"conv_{i}"]
-                x = jax.nn.standardize(convolve(x, layer["kernel"]), (0, 1, 2))
+                x = jax.nn.standardize(
+                    convolve(x, layer["kernel"], centred(self.kernel)), (0, 1, 2)
+                )
                 x = max_pool(activation(x * (1 + layer["gain"]) + layer["bias"]))
             x = x.reshape(self.batch, -1)
             for i in range(len(self.hidden)):

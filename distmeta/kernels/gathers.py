@@ -6,7 +6,7 @@ to 100 times as long. Here a convolution is gathers around a matrix product, as 
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,37 +15,17 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from scipy import sparse
 
-from distmeta.models import winograd
-from distmeta.models.mixing import Mixer
-from distmeta.models.winograd import Padding
+from distmeta.kernels import winograd
+from distmeta.kernels.geometry import Geometry, Padding, reach
+from distmeta.kernels.mixing import Mixer
 
 # Images go in groups whose largest arrays have about this many values in all, to stay in cache.
 _GROUP_VALUES = 2**20
 _KEPT = "convolved"
 
 
-def convolve(x: jax.Array, kernel: jax.Array, stride: int = 1, then: Callable = lambda y: y) -> Any:
-    """Convolves `[n, h, w, c]` with an odd, square `[k, k, c, f]`, padding `k // 2` all round.
-
-    `then` gets the result while it is in cache, perhaps a few images at a time, and returns arrays
-    with a row for each image.
-    """
-    strides, padding = (stride,) * 2, ((len(kernel) // 2,) * 2,) * 2
-    if jax.default_backend() == "cpu":
-        return by_products(x, kernel, strides, padding, (1, 1), then)
-    layout = "NHWC", "HWIO", "NHWC"
-    return then(jax.lax.conv_general_dilated(x, kernel, strides, padding, dimension_numbers=layout))
-
-
-def by_products(
-    x: jax.Array,
-    kernel: jax.Array,
-    strides: tuple[int, ...],
-    padding: Padding,
-    dilation: tuple[int, ...],
-    then: Callable = lambda y: y,
-) -> Any:
-    """The CPU's form, over any number of axes between the first and the channels."""
+def convolve(x: jax.Array, kernel: jax.Array, geometry: Geometry, then: Callable) -> Any:
+    strides, padding, dilation = geometry
     window, (channels, filters) = kernel.shape[:-2], kernel.shape[-2:]
     patches, size = _patches(x.shape[1:-1], window, strides, padding, dilation)
     taps = math.prod(window)
@@ -75,10 +55,6 @@ def by_products(
     return _in_groups(
         by_patches, x, _group_size(len(x), math.prod(size) * (taps * channels + filters))
     )
-
-
-def reach(window: Sequence[int], dilation: Sequence[int]) -> list[int]:
-    return [(taps - 1) * step + 1 for taps, step in zip(window, dilation, strict=True)]
 
 
 @functools.cache

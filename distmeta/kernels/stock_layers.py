@@ -10,9 +10,11 @@ import numpy as np
 from flax import linen as nn
 from flax.linen import pooling
 
-from distmeta.models import dense
-from distmeta.models.convolution import by_products, reach
-from distmeta.models.pooling import max_pool
+from distmeta import target
+from distmeta.kernels import dense
+from distmeta.kernels.convolution import convolve
+from distmeta.kernels.geometry import Geometry, reach
+from distmeta.kernels.pooling import max_pool
 
 _STOCK_POOL = pooling.pool
 _is_on = contextvars.ContextVar("fast_pooling", default=False)
@@ -24,9 +26,7 @@ def speed_up(layer: nn.Module) -> None:
         (nn.Conv, "conv_general_dilated", _convolve),
         (nn.Dense, "dot_general", _multiply),
     ):
-        if not isinstance(layer, kind) or jax.default_backend() != "cpu":
-            continue
-        if not (getattr(layer, name) or getattr(layer, f"{name}_cls")):
+        if isinstance(layer, kind) and not (getattr(layer, name) or getattr(layer, f"{name}_cls")):
             object.__setattr__(layer, name, function)
 
 
@@ -60,13 +60,15 @@ def _convolve(
     is_plain = {options["feature_group_count"], *options["lhs_dilation"]} == {1}
     if is_empty or not is_plain or np.min(pads) < 0:
         return stock(x, kernel)
-    return by_products(x, kernel, tuple(strides), tuple(map(tuple, pads)), dilation)
+    geometry = Geometry(tuple(strides), tuple(map(tuple, pads)), dilation)
+    return convolve(x, kernel, geometry, precision=options["precision"])
 
 
 def _multiply(x: jax.Array, kernel: jax.Array, axes: Any, **options: Any) -> jax.Array:
     """`lax.dot_general` as `nn.Dense` calls it."""
     is_wide = x.dtype.itemsize >= 4  # The library adds 16-bit products in 32 bits.
-    if x.ndim == 2 and 0 < len(x) <= dense.MAX_ROWS and min(kernel.shape) > 1 and is_wide:
+    is_small = x.ndim == 2 and 0 < len(x) <= dense.MAX_ROWS and min(kernel.shape) > 1
+    if target.is_cpu() and is_small and is_wide:
         return dense.product(x, kernel)
     return jax.lax.dot_general(x, kernel, axes, **options)
 
@@ -75,7 +77,7 @@ def _pool(
     x: jax.Array, first: Any, reduce: Callable, window: Any, strides: Any, padding: Any
 ) -> jax.Array:
     halves = reduce is jax.lax.max and tuple(window) == tuple(strides or ()) == (2, 2)
-    if _is_on.get() and halves and x.ndim == 4 and x.size and jax.default_backend() == "cpu":
+    if _is_on.get() and halves and x.ndim == 4 and x.size:
         is_even = x.shape[1] % 2 == x.shape[2] % 2 == 0
         if min(x.shape[1:3]) > 1 and (padding == "VALID" or (padding == "SAME" and is_even)):
             return max_pool(x)

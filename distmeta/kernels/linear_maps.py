@@ -13,6 +13,8 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from distmeta import target
+
 
 def linear_map(
     name: str, compute: Callable, shape: Callable, transpose: Callable, batch: Callable
@@ -50,17 +52,18 @@ def linear_map(
 
 
 def apart(jitted: Callable[..., jax.Array], *arrays: jax.Array, **options: Any) -> jax.Array:
-    """Calls a jitted function that XLA must not fuse with what it reads, or with what reads it.
+    """Calls a jitted function that a CPU must not fuse with what it reads, or what reads it.
 
     A fused value is computed again for each use. `jax.lax.optimization_barrier` is no help, as the
     CPU's compiler drops it before fusion.
     """
-    return set_xla_metadata(jitted(*arrays, **options), inlineable="false")
+    result = jitted(*arrays, **options)
+    return set_xla_metadata(result, inlineable="false") if target.is_cpu() else result
 
 
 def settled(x: jax.Array) -> jax.Array:
     """A copy of a small array, so that it and its derivatives are computed just once."""
-    return _settle(x) if jax.default_backend() == "cpu" else x
+    return _settle(x) if target.is_cpu() else x
 
 
 _settle = linear_map(

@@ -11,9 +11,8 @@ import jax
 import numpy as np
 from scipy import sparse
 
-from distmeta.models.mixing import Mixer
-
-Padding = tuple[tuple[int, int], ...]
+from distmeta.kernels.geometry import Padding
+from distmeta.kernels.mixing import Mixer
 
 # By the outputs along a tile's side. Infinity is a point too. The choice sets the rounding.
 _POINTS = {

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from scipy import sparse
 
-from distmeta.models.linear_maps import apart, linear_map
+from distmeta.kernels.linear_maps import apart, linear_map
 
 _ROWS = jax.lax.GatherDimensionNumbers(
     offset_dims=(1,), collapsed_slice_dims=(0,), start_index_map=(0,)

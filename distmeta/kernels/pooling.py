@@ -3,13 +3,14 @@
 import jax
 import jax.numpy as jnp
 
-from distmeta.models.linear_maps import apart, linear_map
+from distmeta import target
+from distmeta.kernels.linear_maps import apart, linear_map
 
 
 def max_pool(x: jax.Array) -> jax.Array:
     """Halves the height and width of `[n, h, w, c]`, dropping an odd last row or column."""
-    if jax.default_backend() != "cpu":
-        return _pick(x, _winner(jax.lax.stop_gradient(x)))
+    if target.current().forms.pooling == "native":
+        return jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID")
     return _select(x, apart(_winner, jax.lax.stop_gradient(x)), size=x.shape[1:3], back=False)
 
 

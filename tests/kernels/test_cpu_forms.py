@@ -1,4 +1,4 @@
-"""The tuned convolution and pooling against XLA's own, to second order."""
+"""The CPU's own forms against XLA's, to second order."""
 
 import functools
 
@@ -7,57 +7,23 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen as nn
-from hypothesis import example, given, settings
-from hypothesis import strategies as st
 
-from distmeta.models import convolution, winograd
+from distmeta.kernels import convolution, gathers, winograd
+from distmeta.kernels.dense import product
+from distmeta.kernels.pooling import max_pool
 from distmeta.models.conv1d import Adaptor
 from distmeta.models.conv_block import Statistics
-from distmeta.models.convolution import convolve
-from distmeta.models.dense import product
 from distmeta.models.forward import forward
-from distmeta.models.pooling import max_pool
+from tests.kernels.derivatives import derivatives, normal, path, stock_convolve, stock_pool
 from tests.toys import assert_close
 
-
-def stock_convolve(x, kernel, stride):
-    padding, layout = [(len(kernel) // 2,) * 2] * 2, ("NHWC", "HWIO", "NHWC")
-    return jax.lax.conv_general_dilated(x, kernel, (stride,) * 2, padding, dimension_numbers=layout)
+convolve = functools.partial(convolution.convolve, geometry=convolution.centred(3))
 
 
-def stock_pool(x):
-    return nn.max_pool(x, (2, 2), (2, 2))
-
-
-def derivatives(layer, *arrays):
-    """The output, a gradient, and its derivative by forward mode and by reverse mode."""
-    gradient = jax.grad(lambda arrays: jnp.sin(layer(*arrays)).sum())
-
-    def everything(arrays):
-        forward = jax.jvp(gradient, (arrays,), (arrays,))
-        return layer(*arrays), forward, jax.vjp(gradient, arrays)[1](arrays)
-
-    return jax.jit(everything)(arrays)
-
-
-def normal(*shape):
-    return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
-
-
-@settings(max_examples=12)
-@given(
-    shape=st.tuples(st.integers(1, 3), st.integers(1, 9), st.integers(1, 9), st.integers(1, 5)),
-    size=st.sampled_from([1, 3, 5]),
-    stride=st.integers(1, 3),
-    filters=st.integers(1, 4),
-)
-@example(shape=(3, 7, 4, 4), size=3, stride=2, filters=2)
-def test_convolution_matches_the_stock_one(shape, size, stride, filters):
-    arrays = normal(*shape), 0.2 * normal(size, size, shape[-1], filters)
-    found = derivatives(functools.partial(convolve, stride=stride), *arrays)
-    assert_close(
-        found, derivatives(functools.partial(stock_convolve, stride=stride), *arrays), 1e-4
-    )
+@pytest.fixture(autouse=True)
+def cpu_path():
+    with path("cpu"):
+        yield
 
 
 @pytest.mark.parametrize("side", [2, 3, 4, 5, 6])
@@ -84,7 +50,7 @@ def test_images_in_groups_give_the_same(channels, tiled, monkeypatch):
         y = stock_convolve(x, kernel, 1)
         return stock_pool(y) * (y**2).mean((0, 1, 2))
 
-    monkeypatch.setattr(convolution, "_GROUP_VALUES", 30_000 if tiled else 8_000)
+    monkeypatch.setattr(gathers, "_GROUP_VALUES", 30_000 if tiled else 8_000)
     monkeypatch.setattr(winograd, "best_tile", lambda *sizes: 4 if tiled else None)
     arrays = normal(11, 12, 12, channels), 0.1 * normal(3, 3, channels, 16)
     program = str(jax.make_jaxpr(layer)(*arrays))
@@ -165,26 +131,6 @@ def test_pooling_hides_no_nan():
 def test_a_tie_sends_the_gradient_to_one_pixel():
     gradient = jax.grad(lambda x: max_pool(x).sum())(jnp.ones((1, 2, 2, 1)))
     assert gradient.ravel().tolist() == [1, 0, 0, 0]
-
-
-@pytest.mark.parametrize("axes", [(0, 0), (0, None), (None, 4)])
-def test_layers_can_be_vectorised(axes):
-    x = normal(2, 6, 6, 2) if axes[0] is None else normal(3, 2, 6, 6, 2)
-    kernel = 0.2 * normal(*{0: (3, 3, 3, 2, 4), None: (3, 3, 2, 4), 4: (3, 3, 2, 4, 3)}[axes[1]])
-    fast = jax.vmap(lambda x, k: max_pool(convolve(x, k)), axes)
-    stock = jax.vmap(lambda x, k: stock_pool(stock_convolve(x, k, 1)), axes)
-    assert_close(derivatives(fast, x, kernel), derivatives(stock, x, kernel), 1e-4)
-
-
-def test_the_accelerator_path_computes_the_same(monkeypatch):
-    def layer(x, kernel):
-        return max_pool(convolve(x, kernel, stride=2))
-
-    arrays = normal(2, 9, 8, 3), 0.2 * normal(3, 3, 3, 4)
-    on_cpu = derivatives(layer, *arrays)
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    assert "conv_general_dilated" in str(jax.make_jaxpr(layer)(*arrays))
-    assert_close(derivatives(layer, *arrays), on_cpu, 1e-4)
 
 
 def test_the_signal_adaptor_is_three_stock_convolutions():

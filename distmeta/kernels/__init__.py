@@ -1,0 +1,1 @@
+"""The fast forms of convolution, pooling and dense layers."""

@@ -1,0 +1,124 @@
+"""Every form of every target against XLA's own operations, to second order and in float64."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import linen as nn
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from distmeta.gradients.unrolled import unroll
+from distmeta.kernels.convolution import centred, convolve
+from distmeta.kernels.geometry import Geometry
+from distmeta.kernels.pooling import max_pool
+from distmeta.models.conv_block import Statistics
+from distmeta.models.forward import forward
+from tests.kernels.derivatives import derivatives, normal, path, stock_convolve
+from tests.toys import assert_close
+
+FORMS = [("cpu", "products"), ("gpu", "products"), ("gpu", "per_task"), ("tpu", "native")]
+wide = functools.partial(normal, dtype=np.float64)
+
+
+@pytest.fixture(autouse=True)
+def float64():
+    with jax.enable_x64():
+        yield
+
+
+def corner_pool(x):
+    """JAX has no second derivative of its own max-pool in float64."""
+    x = x[:, : x.shape[1] // 2 * 2, : x.shape[2] // 2 * 2]
+    return jnp.stack([x[:, i::2, j::2] for i in (0, 1) for j in (0, 1)]).max(0)
+
+
+@st.composite
+def layers(draw):
+    def each(least, most):
+        return tuple(draw(st.integers(least, most)) for _ in range(axes))
+
+    axes = draw(st.integers(1, 3))
+    window, dilation = each(1, 8 // axes + 1), each(1, 2)
+    padding = tuple(zip(each(0, 2), each(0, 2), strict=True))
+    size = np.maximum(1, (np.array(window) - 1) * dilation + 1 - np.sum(padding, 1)) + each(0, 5)
+    channels, filters = draw(st.sampled_from([(1, 3), (2, 1), (7, 2), (16, 16)]))
+    shapes = (2, *map(int, size), channels), (*window, channels, filters)
+    return shapes, Geometry(each(1, 3), padding, dilation)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+@settings(max_examples=10)
+@given(layer=layers())
+def test_products_match_the_native_convolution(platform, layer):
+    (x, kernel), geometry = layer
+    arrays = wide(*x), 0.1 * wide(*kernel)
+    with path(platform):
+        found = derivatives(functools.partial(convolve, geometry=geometry), *arrays)
+    assert_close(found, derivatives(geometry.native, *arrays), 1e-10)
+
+
+@pytest.mark.parametrize(("platform", "form"), FORMS)
+@pytest.mark.parametrize(("axes", "stride"), [((0, 0), 2), ((0, None), 1), ((None, 4), 1)])
+def test_vectorised_tasks_may_share_the_images_the_kernel_or_neither(platform, form, axes, stride):
+    def stepped(layer, x, kernel):
+        gradient = jax.grad(lambda kernel: jnp.sin(layer(x, kernel)).mean())(kernel)
+        return layer(x, kernel - 0.1 * gradient)
+
+    def fast(x, kernel):
+        return max_pool(convolve(x, kernel, centred(3, stride)))
+
+    def stock(x, kernel):
+        return corner_pool(stock_convolve(x, kernel, stride))
+
+    x = wide(*(3,) * (axes[0] == 0), 2, 7, 9, 4)
+    kernel = 0.2 * wide(*{0: (3, 3, 3, 4, 2), None: (3, 3, 4, 2), 4: (3, 3, 4, 2, 3)}[axes[1]])
+    with path(platform, convolution=form):
+        found = derivatives(jax.vmap(functools.partial(stepped, fast), axes), x, kernel)
+    expected = derivatives(jax.vmap(functools.partial(stepped, stock), axes), x, kernel)
+    assert_close(found, expected, 1e-10)
+
+
+@pytest.mark.parametrize("steps", [1, 3, 12])
+@pytest.mark.parametrize("written_out", [False, True])
+def test_an_inner_loop_is_the_same_however_it_is_written(steps, written_out):
+    def loss(w, x):
+        return jnp.cos(x @ w).sum()
+
+    def adapted(w, x):
+        end = unroll(loss, w, lambda i: x + i, optax.sgd(0.1), steps, observe=lambda w, i: w * i)
+        return end.params + end.seen.sum(0)
+
+    def by_hand(w, x):
+        seen = 0
+        for i in range(steps):
+            w -= 0.1 * jax.grad(loss)(w, x + i)
+            seen += w * i
+        return w + seen
+
+    arrays = wide(3), 0.1 * wide(2, 3)
+    with path("gpu", unroll=written_out):
+        assert ("scan" in str(jax.make_jaxpr(adapted)(*arrays))) == (steps > (1, 10)[written_out])
+        assert_close(derivatives(adapted, *arrays), derivatives(by_hand, *arrays), 1e-10)
+
+
+def test_a_users_own_layers_have_no_grouped_convolution_and_no_scatter_on_an_accelerator():
+    module = nn.Sequential([nn.Conv(4, (3, 3)), lambda x: nn.max_pool(x, (2, 2), (2, 2))])
+    x = normal(3, 2, 8, 8, 1)
+    variables = jax.vmap(module.init)(jax.random.split(jax.random.key(0), 3), x)
+
+    @jax.vmap
+    @jax.grad
+    def gradient(variables, x):
+        return forward(module, variables, x, None, Statistics()).outputs.sum()
+
+    def slow_operations(**forms):
+        with path("gpu", **forms):
+            text = jax.jit(gradient).lower(variables, x).as_text()
+        return [f"stablehlo.{name}" in text for name in ("convolution", "select_and_scatter")]
+
+    assert slow_operations() == [False, False]
+    assert slow_operations(convolution="native", pooling="native") == [True, True]
