@@ -21,6 +21,7 @@ _HOMES = {
     "Experiment": "experiment",
     "Fit": "learners.few_shot",
     "Fixed": "optimizers.network",
+    "Forms": "target",
     "FullES": "gradients.evolution",
     "GaussianMixture": "learners.unsupervised.tasks",
     "Group": "optimizers.groups",

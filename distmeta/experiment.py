@@ -12,6 +12,7 @@ from distmeta.data.source import Source
 from distmeta.errors import InputError
 from distmeta.learner import Learner
 from distmeta.runtime.periodic import Action, Every, as_every
+from distmeta.target import Forms, Platform
 from distmeta.warm_start import WarmStart
 
 Cadence = Count | Every | None  # A number is a count of outer steps, and None means never.
@@ -26,6 +27,8 @@ MAY_CHANGE = frozenset(
         "profile",
         "actions",
         "chunk",
+        "target",
+        "forms",
         "devices_per_task",
         "max_skipped_steps",
         "stall_seconds",
@@ -52,7 +55,9 @@ class Experiment:
       keep_checkpoints: How many of the latest to keep, beside the best.
       profile: When to record a profiler trace of the next few steps.
       actions: The user's own periodic actions.
-      chunk: Tasks that a device works on at once. None picks a number from their size.
+      chunk: Tasks that a device works on at once. None leaves that to the run.
+      target: The kind of device whose code path to take, if not the one at hand.
+      forms: Pins choices that the run would otherwise make for speed.
       devices_per_task: Devices that share a task's examples and the meta-parameters.
       matmul_precision: Of float32 products. Only "highest" is true float32 on an accelerator.
       max_skipped_steps: Stop after this many non-finite meta-gradients in a row.
@@ -74,6 +79,8 @@ class Experiment:
     profile: Cadence = None
     actions: Sequence[Action] = ()
     chunk: Count | None = None
+    target: Platform | None = None
+    forms: Forms = dataclasses.field(default_factory=Forms)
     devices_per_task: Count = 1
     matmul_precision: Literal["highest", "high", "default"] = "highest"
     max_skipped_steps: Count = 20

@@ -60,6 +60,7 @@ def evaluate(
         contextlib.closing(hosts.Clock(experiment.stall_seconds)) as clock,
     ):
         plan = make_plan(experiment)
+        plan = plan.as_recorded(run_directory.last_topology(path)) or plan
         return score(plan, path, Checkpoints(path), Evaluator(plan), split, episodes, clock.pulse)
 
 

@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import logging
+import shlex
+from collections.abc import Iterator
 
 import jax
 from etils import epath
@@ -11,7 +13,7 @@ from distmeta import results
 from distmeta.errors import Preempted
 from distmeta.experiment import Experiment
 from distmeta.named_arrays import named_arrays, unflatten
-from distmeta.runtime import hosts, run_directory, signals
+from distmeta.runtime import hosts, run_directory, signals, tuning
 from distmeta.runtime.checkpoint_format import Saved
 from distmeta.runtime.checkpoints import Checkpoints
 from distmeta.runtime.evaluation import Evaluator, mean_scores
@@ -61,6 +63,8 @@ def meta_train(
         stack.callback(checkpoints.close)
         with hosts.together():
             checkpoints.clear_unfinished()
+        compiled = tuning.chosen(plan, lowered, run_directory.last_topology(path), clock)
+        plan = compiled.plan
         state, train_seconds, saved_step = _restore(plan, checkpoints)
         state = state or _initialise(plan, warm(), path)
         start = step = int(state.step)
@@ -69,8 +73,8 @@ def meta_train(
             metric_log = stack.enter_context(contextlib.closing(MetricLog(path, start)))
         log.info("%s", plan)
 
-        progress = Progress(experiment, train_seconds)
-        stepper = Stepper(plan, lowered.compile(), start, clock, progress)
+        progress = Progress(experiment, train_seconds, int(state.skipped), compiled.flops())
+        stepper = Stepper(plan, compiled.checked(), start, clock, progress)
         stack.callback(stepper.close)
         evaluator = Evaluator(plan)
         actions = [ActionRunner(action) for action in experiment.actions]
@@ -88,51 +92,65 @@ def meta_train(
                 finish_background_work()
                 raise Preempted(f"Stopped and saved at step {step}. Run it again to resume.")
 
+        def log_training(step: int) -> None:
+            metric_log.write(step, "train", progress.report(step))
+
+        def validate(state: State) -> dict[str, float]:
+            scores = evaluator(state.meta, "val", experiment.eval_episodes, stop_if_asked)
+            means = mean_scores(experiment.data, "val", scores)
+            log.info("step %d validation  %s", step, brief(means))
+            metric_log.write(step, "val", means)
+            metric_log.check()
+            checkpoints.rank(step, experiment.learner.score(means))
+            return means
+
         pulse = clock.pulse()
         while True:
+            step, now = stepper.step, pulse.now
             done = step == experiment.steps
-            if (log_due(step, pulse.now) or done) and step > start:
-                metric_log.write(step, "train", progress.report(step, int(state.skipped)))
+            if (log_due(step, now) or done) and step > start:
+                stepper.afterwards(functools.partial(log_training, step))
+            scheduled = validation_due(step, now) and step > 0
+            save = (save_due(step, now) and step > 0) or scheduled or done or pulse.stop
+            due_actions = [action for action in actions if action.due(step, now)]
+            profiling = profile_due(step, now)
 
-            # Saving comes before validation, so one that is cut short is redone on resume.
-            scheduled = validation_due(step, pulse.now) and step > 0
-            save = save_due(step, pulse.now) and step > 0
-            if (save or scheduled or done or pulse.stop) and step != saved_step:
-                metric_log.upload()
-                arrays = named_arrays(plan.portable(state))
-                checkpoints.save(step, Saved(arrays, progress.train_seconds))
-                saved_step = step
-            stop_if_asked(pulse)
+            # Only these need the devices to have caught up.
+            if save or due_actions or profiling:
+                stepper.finish(state)
+                metric_log.check()
 
-            if scheduled or done:
-                scores = evaluator(state.meta, "val", experiment.eval_episodes, stop_if_asked)
-                means = mean_scores(experiment.data, "val", scores)
-                log.info("step %d validation  %s", step, brief(means))
-                metric_log.write(step, "val", means)
-                checkpoints.rank(step, experiment.learner.score(means))
-                if scheduled and (hook := experiment.learner.after_validation):
-                    meta, halt = hook(to_host(state.meta), step, means)
-                    state = state._replace(meta=to_devices(meta, plan.abstract_state.meta))
-                    done = done or halt
+                # Saving comes before validation, so one that is cut short is redone on resume.
+                if save and step != saved_step:
+                    metric_log.upload()
+                    arrays = named_arrays(plan.portable(state))
+                    checkpoints.save(step, Saved(arrays, progress.train_seconds))
+                    saved_step = step
+                stop_if_asked(pulse)
 
-            for action in actions:
-                if action.due(step, pulse.now):
+                if scheduled or done:
+                    means = validate(state)
+                    if scheduled and (hook := experiment.learner.after_validation):
+                        meta, halt = hook(to_host(state.meta), step, means)
+                        state = state._replace(meta=to_devices(meta, plan.abstract_state.meta))
+                        done = done or halt
+                for action in due_actions:
                     meta = to_host(state.meta)
                     if hosts.is_leader():
                         action.run(step, meta)
-            if done:
-                break
+                if done:
+                    break
+                now = clock.pulse().now
 
-            now = clock.pulse().now
             for trigger in triggers:
                 trigger.finished(step, now)
             limit = min(trigger.next_step(step, experiment.steps) for trigger in triggers)
-            if profile_due(step, now):
-                with jax.profiler.trace(str(path / "profile")):
+            if profiling:
+                with _profiled(path / "profile", step):
                     state, pulse = stepper.advance(state, min(limit, step + _PROFILED_STEPS))
+                    stepper.finish(state)
             else:
                 state, pulse = stepper.advance(state, limit)
-            step = int(state.step)
 
         if start == 0 < step and progress.idle:
             log.warning(
@@ -154,6 +172,16 @@ def dry_run(experiment: Experiment, workdir: epath.PathLike, recipe: Recipe) -> 
         experiment.warm_start.read(plan.abstract_state.meta, experiment.data)
     run_directory.check_fits(path, plan, recipe)
     return plan
+
+
+@contextlib.contextmanager
+def _profiled(folder: epath.Path, step: int) -> Iterator[None]:
+    with jax.profiler.trace(str(folder)):
+        yield
+    log.info(
+        "Traced from step %d into %s. To see it: pip install xprof; xprof --logdir %s",
+        *(step, folder, shlex.quote(str(folder))),
+    )
 
 
 def _initialise(plan: Plan, warm: Loaded | None, path: epath.Path) -> State:

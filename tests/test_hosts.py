@@ -52,6 +52,23 @@ def test_a_run_moves_between_topologies_and_equals_one_device(tmp_path):
     assert_close(everything(tmp_path / "run"), everything(tmp_path / "one"), 1e-4)
 
 
+def test_hosts_agree_on_an_accelerators_forms_whatever_their_caches_hold(tmp_path):
+    options = [*SHORT, *overrides(INNER_STEPS=2), "-p", 'Experiment.target="tpu"']
+    results = []
+    for name in ("timed", "cached"):
+        (folder := tmp_path / name).mkdir()
+        arguments = [f"--workdir={folder / 'run'}", "--cpu-devices=1", *options]
+        commands = [
+            ["env", f"DISTMETA_CACHE={tmp_path / str(host)}", *command]
+            for host, command in enumerate(host_commands(arguments, 2))
+        ]
+        with running(commands, folder / "log") as processes:
+            assert [process.wait(240) for process in processes] == [0, 0]
+        assert ("ms a step" in (folder / "log").read_text()) == (name == "timed")
+        results.append(everything(folder / "run"))
+    assert_close(*results, 0)
+
+
 def test_kills_signals_and_corruption_change_nothing(tmp_path):
     planned = ["kill in mid-save", "flip a bit", "terminate", "kill"]
     waits = fault_drill.drill(planned, hosts=2, steps=3000, seed=0, folder=tmp_path)

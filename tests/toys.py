@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import linen as nn
 
 import distmeta
 from distmeta import Meta, Objective, Outcome
@@ -25,6 +26,12 @@ def experiment(**changes):
         "checkpoint_every": None,
     }
     return distmeta.Experiment(**settings | changes)
+
+
+class OneConvolution(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return nn.max_pool(nn.Conv(2, (3, 3))(x), (2, 2), (2, 2)).mean((1, 2))
 
 
 def vectors():

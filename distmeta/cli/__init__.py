@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
-from distmeta.cli import eval, export, predict, recipes, report, train
+from distmeta.cli import eval, export, plan, predict, recipes, report, train
 from distmeta.errors import DistmetaError, Preempted
 
 
@@ -16,7 +16,7 @@ def run(arguments: Sequence[str]) -> int:
     """Runs a command and returns its exit status."""
     parser = argparse.ArgumentParser(prog="distmeta", description="Meta-learning on JAX.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (train, eval, predict, export, report, recipes):
+    for module in (train, plan, eval, predict, export, report, recipes):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)

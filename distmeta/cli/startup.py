@@ -14,7 +14,16 @@ def count(text: str) -> int:
     return int(text)
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_recipes(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "recipes",
+        nargs="+",
+        metavar="RECIPE",
+        help="a shipped name or a .gin file; later ones override earlier ones",
+    )
+
+
+def add_settings(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", metavar="PATH", help="read the data here; do not download it")
     parser.add_argument(
         "-p",
@@ -24,6 +33,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=VALUE",
         help="a gin binding, such as WAYS=20; may be repeated",
     )
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_settings(parser)
     devices = parser.add_argument_group("devices", "TPU pods and SLURM jobs are detected.")
     devices.add_argument(
         "--cpu-devices", type=count, metavar="N", help="run on N CPU devices a host"

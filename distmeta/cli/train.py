@@ -9,12 +9,7 @@ from distmeta.runtime import signals
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "recipes",
-        nargs="+",
-        metavar="RECIPE",
-        help="a shipped name or a .gin file; later ones override earlier ones",
-    )
+    startup.add_recipes(parser)
     parser.add_argument("--workdir", required=True, metavar="DIR", help="the run directory")
     parser.add_argument(
         "--dry-run", action="store_true", help="check everything, print the config, write nothing"

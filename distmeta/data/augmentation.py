@@ -1,16 +1,17 @@
 """Random changes to training images, drawn from each task's address."""
 
 import dataclasses
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from distmeta.checks import Natural, Range, check_fields
 from distmeta.data.addresses import Addresses
 from distmeta.errors import InputError
 
-_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+_LUMA = 299, 587, 114  # Thousandths.
+# The units of jitter. It works in whole numbers, so that a host and any device agree to the bit.
+_FACTOR, _LEVEL = 2**14, 2**4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,33 +42,59 @@ class Augmentation:
         if self.shift >= min(inputs.shape[1:3]):
             raise InputError(f"SHIFT is {self.shift}, which can move an image out of its frame.")
 
-    def apply(self, x: np.ndarray, addresses: Addresses, name: str) -> np.ndarray:
-        """Changes `[tasks, examples, height, width, channels]`. Each `name` draws anew."""
+    def draw(self, addresses: Addresses, name: str, *shape: int) -> dict[str, np.ndarray]:
+        """The changes to `[tasks, *shape]` images. Each `name` draws anew."""
 
         def uniform(what: str, count: int) -> np.ndarray:
-            return addresses.uniform(f"{name} {what}", x.shape[1], count).reshape(-1, count)
+            return addresses.uniform(f"{name} {what}", *shape, count)
 
-        images = x.reshape(-1, *x.shape[2:])
+        changes = {}
         if self.jitter:
-            images = _jittered(images, 1 + self.jitter * (2 * uniform("jitter", 3) - 1))
+            factors = np.moveaxis(1 + self.jitter * (2 * uniform("jitter", 3) - 1), -1, 0)
+            brightness, contrast, saturation = factors
+            # All three are linear, and so mix a pixel, its grey and the image's mean grey.
+            shares = contrast * saturation, contrast * (1 - saturation), 1 - contrast
+            mix = _FACTOR * brightness[..., None] * np.stack(shares, -1)
+            changes["mix"] = mix.round().astype(np.int32)
         if self.flip:
-            flipped = uniform("flip", 1)[:, 0] < 0.5
-            images = np.where(flipped[:, None, None, None], images[:, :, ::-1], images)
+            changes["flipped"] = uniform("flip", 1) < 0.5
         if self.shift:
-            corners = (uniform("shift", 2) * (2 * self.shift + 1)).astype(int)
-            padded = np.pad(images, [(0, 0), (self.shift,) * 2, (self.shift,) * 2, (0, 0)])
-            windows = sliding_window_view(padded, images.shape[1:], axis=(1, 2, 3))
-            images = windows[np.arange(len(images)), corners[:, 0], corners[:, 1], 0]
+            changes["corner"] = (uniform("shift", 2) * (2 * self.shift + 1)).astype(np.int32)
+        return changes
+
+    def apply(self, x: Any, changes: dict[str, Any]) -> Any:
+        """Changes `[..., height, width, channels]` as was drawn, in NumPy or in JAX."""
+        if not changes:
+            return x
+        xp, images = x.__array_namespace__(), x.reshape(-1, *x.shape[-3:])
+        each = {name: c.reshape(len(images), -1).T[..., None, None] for name, c in changes.items()}
+        if self.jitter:
+            images = _jittered(images, each["mix"][..., None])
+        if self.flip:
+            images = xp.where(each["flipped"][0, ..., None], images[:, :, ::-1], images)
+        if self.shift:
+            number, row, column = np.ogrid[tuple(map(slice, images.shape[:3]))]
+            padded = xp.pad(images, [(0, 0), (self.shift,) * 2, (self.shift,) * 2, (0, 0)])
+            images = padded[number, each["corner"][0] + row, each["corner"][1] + column]
         return images.reshape(x.shape)
 
 
-def _jittered(images: np.ndarray, factors: np.ndarray) -> np.ndarray:
-    """The three changes are linear, so each image takes one small matrix and an offset."""
-    count, channels = len(images), images.shape[-1]
-    brightness, contrast, saturation = factors.astype(np.float32).T[..., None, None]
-    luma = _LUMA if channels == 3 else np.full(channels, 1 / channels, np.float32)
-    pixels = images.reshape(count, -1, channels).astype(np.float32)
-    mix = saturation * np.eye(channels, dtype=np.float32) + (1 - saturation) * luma[:, None]
-    grey = (pixels @ luma).mean(1)[:, None, None]
-    pixels = pixels @ (brightness * contrast * mix) + brightness * (1 - contrast) * grey
-    return pixels.clip(0, 255).round().astype(np.uint8).reshape(images.shape)
+def turned(x: Any, turns: Any) -> Any:
+    """Rotates the images `[tasks, ways, examples, ...]` by `[tasks, ways]` quarter turns."""
+    xp, turns = x.__array_namespace__(), turns.reshape(*turns.shape, *[1] * (x.ndim - 2))
+    for quarters in (1, 2):
+        x = xp.where(turns & quarters > 0, xp.rot90(x, quarters, axes=(3, 4)), x)
+    return x
+
+
+def _jittered(images: Any, mix: Any) -> Any:
+    def mean(x: Any, axis: int) -> Any:
+        return (x.sum(axis, np.int32, keepdims=True) + x.shape[axis] // 2) // x.shape[axis]
+
+    pixels = images.astype(np.int32) * _LEVEL
+    grey = mean(pixels, 3)
+    if images.shape[3] == len(_LUMA):
+        grey = (500 + sum(pixels[..., i, None] * share for i, share in enumerate(_LUMA))) // 1000
+    mixed = mix[0] * pixels + mix[1] * grey + mix[2] * mean(mean(grey, 2), 1)
+    unit = _FACTOR * _LEVEL
+    return ((mixed + unit // 2) // unit).clip(0, 255).astype(np.uint8)

@@ -5,10 +5,13 @@ import dataclasses
 import hashlib
 import json
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
 from distmeta.data.addresses import Addresses, distinct
+from distmeta.data.augmentation import turned
+from distmeta.data.indexed import Indexed, Picks
 from distmeta.data.rows import grouped
 from distmeta.data.sampling import Sampling, Size
 from distmeta.data.source import SPLITS, Episode, Format, Source
@@ -55,37 +58,42 @@ def class_episodes(
     sampling.augmentation.check(inputs)
     orientations = 4 if rotate else 1
 
-    def sample(addresses: Addresses) -> Episode:
+    def draw(addresses: Addresses) -> Picks:
         pool, (ways, shots, queries) = pools[addresses.split], sampling.size(addresses.training)
         firsts, counts = groups[addresses.split]
         group = (len(firsts) * addresses.uniform("group")).astype(int)
         picks = firsts[group, None] + distinct(addresses.uniform("classes", ways), counts[group])
         classes = pool[picks]
         members = distinct(addresses.uniform("examples", ways, shots + queries), sizes[classes])
-        rows = by_class[starts[classes][..., None] + members]
+        rows = by_class[starts[classes][..., None] + members].astype(np.int32)
         turns = (orientations * addresses.uniform("turns", ways)).astype(int)
+        changes = [
+            sampling.augmentation.draw(addresses, name, ways * count) if addresses.training else {}
+            for name, count in (("support", shots), ("query", queries))
+        ]
+        numbers = (picks * orientations + turns).astype(np.int32)
+        count = np.full(len(addresses), len(pool) * orientations, np.int32)
+        return Picks(np.split(rows, [shots], axis=2), (changes, numbers, count))
 
-        def gather(rows: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarray]:
-            x = np.take(inputs, rows, axis=0)  # [tasks, ways, examples, ...]
-            for turn in range(1, orientations):
-                x[turns == turn] = np.rot90(x[turns == turn], turn, axes=(2, 3))
-            y = np.arange(ways, dtype=np.int32).repeat(rows.shape[2])
-            x = x.reshape(len(x), -1, *inputs.shape[1:])
-            if addresses.training:
-                x = sampling.augmentation.apply(x, addresses, name)
-            return x, np.tile(y, (len(x), 1))
+    def build(picks: Picks) -> Episode:
+        changes, classes, class_count = picks.rest
 
-        return Episode(
-            *gather(rows[..., :shots], "support"),
-            *gather(rows[..., shots:], "query"),
-            classes=(picks * orientations + turns).astype(np.int32),
-            class_count=np.full(len(addresses), len(pool) * orientations, np.int32),
-        )
+        def labelled(x: Any, changes: dict[str, Any]) -> tuple[Any, Any]:
+            tasks, ways, each, *shape = x.shape
+            x = turned(x, classes % orientations) if rotate else x
+            x = x.reshape(tasks, ways * each, *shape)
+            y = np.arange(ways, dtype=np.int32).repeat(each)
+            xp = x.__array_namespace__()
+            return sampling.augmentation.apply(x, changes), xp.tile(y, (tasks, 1))
+
+        support, query = map(labelled, picks.rows, changes)
+        return Episode(*support, *query, classes, class_count)
 
     division = json.dumps([digest, {part: pool.tolist() for part, pool in pools.items()}])
     return Source(
         name=name,
-        sample=sample,
+        sample=Indexed(inputs, draw, build),
+        thread_safe=True,
         seed=seed,
         split_name=split.name,
         digest=hashlib.sha256(division.encode() + class_of.astype("<i8").tobytes()).hexdigest(),

@@ -57,6 +57,7 @@ def mixture(
     return Source(
         name="+".join(names),
         sample=sample,
+        thread_safe=all(source.thread_safe for source in members),
         origin=lambda addresses: np.array(names)[choose(addresses)],
         seed=seed,
         split_name="+".join(source.split_name or "none" for source in members),

@@ -25,4 +25,4 @@ def sinusoid(
         )
 
     settings = {"shots": shots, "queries": queries, "train_shots": train_shots}
-    return Source(name="sinusoid", sample=sample, seed=seed, settings=settings)
+    return Source(name="sinusoid", sample=sample, thread_safe=True, seed=seed, settings=settings)

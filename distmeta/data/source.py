@@ -67,6 +67,7 @@ class Source:
       name: Names the data in results.
       sample: Returns NumPy arrays, with one task on the leading axis for each address. All its
         randomness must come from the addresses.
+      thread_safe: Several threads may call `sample` at once, to keep an accelerator fed.
       resident: The NumPy arrays that all tasks of a split share, such as a data set to draw
         minibatches from. They are sent to each device once. All objectives get those of "train".
       origin: Names the part of a mixture that each address draws from.
@@ -85,6 +86,7 @@ class Source:
 
     name: str
     sample: Callable[[Addresses], Any]
+    thread_safe: bool = False
     resident: Callable[[str], Any] = lambda split: None
     origin: Callable[[Addresses], np.ndarray] | None = None
     seed: int = 0

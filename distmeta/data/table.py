@@ -120,6 +120,7 @@ def table(
         return Source(
             name="table",
             sample=sample,
+            thread_safe=True,
             seed=seed,
             split_name=split.name,
             digest=digest.hexdigest(),

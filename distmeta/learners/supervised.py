@@ -47,7 +47,18 @@ def named(metrics: Sequence[Measure] | Mapping[str, Measure]) -> dict[str, Measu
     return dict(zip(names, metrics, strict=True))
 
 
-_RESERVED = frozenset({"loss", "step", "split", "grad_norm", "weight_norm", "learning_rate"})
+_RESERVED = frozenset(
+    {
+        "loss",
+        "step",
+        "split",
+        "grad_norm",
+        "weight_norm",
+        "learning_rate",
+        "flops_per_second",
+        "peak_memory_bytes",
+    }
+)
 
 
 def mean_of(measure: Measure, outputs: jax.Array, y: jax.Array) -> jax.Array:

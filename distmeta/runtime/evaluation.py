@@ -7,57 +7,113 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from distmeta.data.addresses import first_step
-from distmeta.data.pipeline import prefetched
+from distmeta.data.addresses import Addresses, first_step
 from distmeta.data.source import Source, joined
+from distmeta.errors import InputError
 from distmeta.learner import Evaluate, Meta, PyTree, Scores
+from distmeta.runtime import memory
+from distmeta.runtime.feed import Resident
 from distmeta.runtime.mesh import TASKS
-from distmeta.runtime.plan import Plan
+from distmeta.runtime.plan import Plan, chunk_width
+from distmeta.runtime.slots import Slots
 from distmeta.runtime.state import addressed_key
 from distmeta.runtime.step import over_chunk, over_slots
+from distmeta.target import Forms, using
+
+# An accelerator's chunk starts narrower than in training, as it only needs to fill the device.
+_MAX_WIDTH = 256
+_MEMORY_SHARE = 1 / 2  # Training's state and inputs stay where they are.
 
 
 class Evaluator:
-    """Works in batches the size of a training step, so that it can stop between any two."""
+    """Works in batches that fill every device, and can stop between any two."""
 
     def __init__(self, plan: Plan, evaluate: Evaluate | None = None):
-        self._data, self._resident = plan.experiment.data, plan.resident
-        self._slots = slots = next(iter(plan.slots.values()))
-
-        def score_row(shared: tuple[Meta, PyTree], chunks: PyTree) -> PyTree:
-            def one(task: PyTree, key: jax.Array) -> PyTree:
-                meta, resident = shared
-                chosen = evaluate or plan.experiment.learner.evaluate
-                return chosen(meta, joined(task, resident), key)
-
-            scores = jax.lax.map(lambda chunk: over_chunk(slots, one, *chunk), chunks)
-            return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), scores)
-
-        def score(shared: tuple, block: PyTree, key: jax.Array, first: jax.Array) -> PyTree:
-            keys = jax.vmap(jax.random.fold_in, (None, 0))(key, first + slots.indices())
-            tasks = jax.tree.map(lambda x: x[0], block)
-            return over_slots(slots, score_row, PartitionSpec(TASKS))(shared, (tasks, keys))
-
-        self._score = jax.jit(score, out_shardings=NamedSharding(plan.mesh, PartitionSpec()))
+        self._plan, self._evaluate = plan, evaluate or plan.experiment.learner.evaluate
+        self._programs: dict[tuple, tuple[Slots, Callable]] = {}
 
     def __call__(
         self, meta: Meta, split: str, episodes: int, between_batches: Callable[[], object]
     ) -> Scores:
-        data, slots = self._data, self._slots
-        key = addressed_key(np.uint32(data.seed), split)
+        feed, seed = self._plan.feed, self._plan.experiment.data.seed
+        shared, key = (meta, feed.resident(split)), addressed_key(np.uint32(seed), split)
+        slots, score = self._program(shared, key, split, episodes)
 
-        def draw(batch: int) -> PyTree:
-            return slots.draw(
-                data, data.seed, split, np.zeros(1, int), training=False, first=batch * slots.tasks
+        def addresses(batch: int) -> Addresses:
+            return first_step(seed, split, batch * slots.tasks + slots.local_indices())
+
+        def fetched(scores: PyTree) -> Scores:
+            return jax.tree.map(lambda x: np.asarray(x)[: slots.tasks], scores)
+
+        batches: list[Scores] = []
+        running = None
+        numbers = range(-(-episodes // slots.tasks))
+        with contextlib.closing(feed.batches(slots, numbers, addresses)) as stream:
+            for batch, sent in enumerate(stream):
+                earlier, running = running, score(shared, sent, key, np.int32(batch * slots.tasks))
+                batches += [] if earlier is None else [fetched(earlier)]
+                between_batches()
+        batches.append(fetched(running))
+        return jax.tree.map(lambda *x: np.concatenate(x, dtype=np.float64)[:episodes], *batches)
+
+    def _program(
+        self, shared: tuple, key: jax.Array, split: str, episodes: int
+    ) -> tuple[Slots, Callable]:
+        plan = self._plan
+        name, training = next(iter(plan.slots.items()))
+        chunks = training.chunks if plan.target.platform == "cpu" else 1
+
+        def slots_of(width: int) -> Slots:
+            return Slots.fit(
+                plan.mesh, min(episodes, plan.mesh.shape[TASKS] * chunks * width), width
             )
 
-        shared, batches = (meta, self._resident(split)), []
-        with contextlib.closing(prefetched(draw, range(-(-episodes // slots.tasks)))) as blocks:
-            for batch, block in enumerate(blocks):
-                scores = self._score(shared, block, key, np.int32(batch * slots.tasks))
-                batches.append(jax.tree.map(lambda x: np.asarray(x)[: slots.tasks], scores))
-                between_batches()
-        return jax.tree.map(lambda *x: np.concatenate(x, dtype=np.float64)[:episodes], *batches)
+        def arguments(slots: Slots) -> tuple:
+            return shared, plan.feed.abstract(slots, split, training=False), key, np.int32(0)
+
+        def compile(width: int) -> jax.stages.Compiled:
+            return self._lowered(slots_of(width), arguments(slots_of(width))).compile()
+
+        most = min(chunk_width(plan.target, plan.task_values[name]), _MAX_WIDTH)
+        widest = slots_of(plan.experiment.chunk or most)
+        shapes = widest, str(jax.tree.map(jax.typeof, arguments(widest)))
+        if shapes not in self._programs:
+            room = int(_MEMORY_SHARE * plan.usable_bytes)
+            width, program, _ = memory.widest(compile, widest.width, 1, room)
+            if program is None:
+                raise InputError(
+                    f"Even one {split} episode at a time does not fit a device's memory."
+                )
+            self._programs[shapes] = slots_of(width), program
+        return self._programs[shapes]
+
+    def _lowered(self, slots: Slots, arguments: tuple) -> jax.stages.Lowered:
+        plan = self._plan
+
+        def score_row(shared: tuple[Meta, Resident], chunks: PyTree) -> PyTree:
+            meta, resident = shared
+
+            def one(task: PyTree, key: jax.Array) -> PyTree:
+                return self._evaluate(meta, joined(task, resident.shared), key)
+
+            def score_chunk(chunk: tuple) -> PyTree:
+                return over_chunk(slots, one, plan.feed.build(chunk[0], resident), chunk[1])
+
+            return jax.tree.map(
+                lambda x: jax.lax.collapse(x, 0, 2), jax.lax.map(score_chunk, chunks)
+            )
+
+        def score(shared: tuple, sent: PyTree, key: jax.Array, first: jax.Array) -> PyTree:
+            keys = jax.vmap(jax.random.fold_in, (None, 0))(key, first + slots.indices())
+            sent = jax.tree.map(lambda x: x[0], sent)
+            return over_slots(slots, score_row, PartitionSpec(TASKS))(shared, (sent, keys))
+
+        whole = NamedSharding(plan.mesh, PartitionSpec())
+        jitted = jax.jit(score, out_shardings=whole, compiler_options=plan.compiler_options)
+        # Wide chunks hide the cost of a loop, and writing it out is slow to compile.
+        scanned = plan.target._replace(forms=plan.target.forms | Forms(unroll=False))
+        with plan.tracing(), using(scanned):
+            return jitted.lower(*arguments)
 
 
 def final(scores: Scores) -> Scores:

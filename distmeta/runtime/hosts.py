@@ -2,15 +2,16 @@
 
 import contextlib
 import faulthandler
+import functools
 import json
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from distmeta.errors import DistmetaError, InputError
 from distmeta.runtime import signals
@@ -31,8 +32,10 @@ def exchange(value: Any) -> list[Any]:
     if not several():
         return [value]
     text = json.dumps(value).encode()
-    width = 1 << int(_gather(np.array(len(text))).max()).bit_length()  # Few widths, few compiles.
-    return [json.loads(row.tobytes()) for row in _gather(np.frombuffer(text.ljust(width), "u1"))]
+    longest = int(np.asarray(_gather(np.array(len(text)))).max())
+    width = 1 << longest.bit_length()  # For few compiles.
+    rows = np.asarray(_gather(np.frombuffer(text.ljust(width), "u1")))
+    return [json.loads(row.tobytes()) for row in rows]
 
 
 @contextlib.contextmanager
@@ -56,7 +59,7 @@ def together() -> Iterator[None]:
 
 class Pulse(NamedTuple):
     now: float  # The leader's clock.
-    elapsed: float  # The longest that any host took over the work just done.
+    elapsed: float  # The longest of the times that the hosts reported.
     stop: bool  # Whether any host has been told to stop.
 
 
@@ -69,11 +72,23 @@ class Clock:
         self._wind()
 
     def pulse(self, elapsed: float = 0) -> Pulse:
-        own = np.array([time.monotonic(), elapsed, signals.stop_requested()])
+        return self.send(elapsed)()
+
+    def send(self, elapsed: float) -> Callable[[], Pulse]:
+        """Starts an exchange behind the devices' present work. The result waits for its end."""
+
+        def own() -> np.ndarray:
+            return np.array([time.monotonic(), elapsed, signals.stop_requested()])
+
         # As bytes, since JAX would round float64 to float32.
-        rows = _gather(own.view(np.uint8)).view(np.float64) if several() else own[None]
-        self._wind()
-        return Pulse(float(rows[0, 0]), float(rows[:, 1].max()), bool(rows[:, 2].any()))
+        sent = _gather(own().view(np.uint8)) if several() else None
+
+        def receive() -> Pulse:
+            rows = own()[None] if sent is None else np.asarray(sent).view(np.float64)
+            self._wind()
+            return Pulse(float(rows[0, 0]), float(rows[:, 1].max()), bool(rows[:, 2].any()))
+
+        return receive
 
     def close(self) -> None:
         if self._watching:
@@ -87,5 +102,15 @@ class Clock:
             )
 
 
-def _gather(array: np.ndarray) -> np.ndarray:
-    return np.asarray(multihost_utils.process_allgather(array))
+def _gather(array: np.ndarray) -> jax.Array:
+    """Each host's array, stacked. Unlike JAX's `process_allgather`, it does not wait for them."""
+    by_host, replicate = _gathering()
+    return replicate(jax.make_array_from_process_local_data(by_host, array[None]))
+
+
+@functools.cache
+def _gathering() -> tuple[NamedSharding, Callable]:
+    devices = [jax.local_devices(process_index=host) for host in range(jax.process_count())]
+    mesh = Mesh(np.array(devices), ("hosts", "devices"))
+    by_host, whole = (NamedSharding(mesh, PartitionSpec(*axes)) for axes in (["hosts"], []))
+    return by_host, jax.jit(lambda x: x, out_shardings=whole)

@@ -1,13 +1,13 @@
 """The device mesh, and moving arrays between it and the hosts."""
 
-import collections
 import contextlib
+import itertools
 import os
 from collections.abc import Sequence
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
+from jax.experimental import mesh_utils, multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from distmeta.errors import InputError
@@ -18,7 +18,7 @@ TASKS = "tasks"  # Devices along this axis work on different tasks,
 WITHIN = "within"  # and along this one they share a task.
 
 
-def use_cpu_devices(limit: int | None = None) -> None:
+def use_cpu_devices(limit: int | None = None, exactly: int | None = None) -> None:
     """Makes each core a device, up to `limit`, unless the count is set already.
 
     That is faster than one device with many threads, and is the code path that a pod runs.
@@ -28,22 +28,28 @@ def use_cpu_devices(limit: int | None = None) -> None:
         return
     cores = usable_cores()
     with contextlib.suppress(RuntimeError):  # JAX has started, and the count is fixed.
-        jax.config.update("jax_num_cpu_devices", min(cores, limit or cores))
+        jax.config.update("jax_num_cpu_devices", exactly or min(cores, limit or cores))
 
 
 def make_mesh(devices: Sequence[jax.Device], devices_per_task: int) -> Mesh:
+    """Within each slice, the devices of a row are neighbours on the chips' own network."""
+
     def slice_of(device: jax.Device) -> int:
         # On a CPU or GPU, JAX calls each host a slice, and a task may well span several.
         return getattr(device, "slice_index", 0) if device.platform == "tpu" else 0
 
-    devices = sorted(devices, key=lambda d: (slice_of(d), d.process_index, d.id))
-    for size in collections.Counter(map(slice_of, devices)).values():
-        if size % devices_per_task:
+    def rows(devices: list[jax.Device]) -> np.ndarray:
+        if len(devices) % devices_per_task:
             raise InputError(
-                f"DEVICES_PER_TASK is {devices_per_task}, which does not divide the {size} "
+                f"DEVICES_PER_TASK is {devices_per_task}, which does not divide the {len(devices)} "
                 "devices of a slice. Change it, or --cpu-devices on a CPU."
             )
-    return Mesh(np.array(devices).reshape(-1, devices_per_task), (TASKS, WITHIN))
+        shape = len(devices) // devices_per_task, devices_per_task
+        return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+
+    devices = sorted(devices, key=lambda d: (slice_of(d), d.process_index, d.id))
+    slices = [rows(list(some)) for _, some in itertools.groupby(devices, slice_of)]
+    return Mesh(np.concatenate(slices), (TASKS, WITHIN))
 
 
 def weight_sharding(mesh: Mesh, shape: tuple[int, ...]) -> NamedSharding:

@@ -29,6 +29,7 @@ class MetricLog:
 
     def __init__(self, run_directory: epath.Path, step: int):
         self._active = hosts.is_leader()
+        self._failure: OSError | None = None
         if not self._active:
             return
         self._remote = run_directory if is_remote(run_directory) else None
@@ -44,10 +45,18 @@ class MetricLog:
         self._uploaded = time.monotonic()
 
     def write(self, step: int, split: str, metrics: Mapping[str, float]) -> None:
+        """A failure waits for `check`, as telling the other hosts would stall the devices."""
+        if self._active and not self._failure and self._logged.get(split) != step:
+            try:
+                self._append(step, split, metrics)
+            except OSError as error:
+                self._failure = error
+
+    def check(self) -> None:
         """All hosts call this together, so that a full disk stops them all in good order."""
         with hosts.together():
-            if self._active and self._logged.get(split) != step:
-                self._append(step, split, metrics)
+            if self._failure:
+                raise self._failure
 
     def upload(self) -> None:
         """A failure here must not cost a checkpoint, and the next upload makes up for it."""

@@ -1,21 +1,26 @@
 """Lays an experiment out on the devices. This works from shapes and compiles nothing."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from distmeta.data.addresses import first_step
+from distmeta.data.addresses import Addresses, first_step, grid
+from distmeta.data.indexed import Indexed
 from distmeta.data.source import WithResident, joined
 from distmeta.errors import InputError
 from distmeta.experiment import Experiment
 from distmeta.learner import Meta, PyTree
 from distmeta.names import marked
+from distmeta.runtime import hosts, memory
+from distmeta.runtime.cores import usable_cores
+from distmeta.runtime.feed import Feed, Resident
 from distmeta.runtime.mesh import (
     TASKS,
     make_mesh,
@@ -26,60 +31,142 @@ from distmeta.runtime.mesh import (
 )
 from distmeta.runtime.slots import Slots
 from distmeta.runtime.state import State, addressed_key
+from distmeta.target import Forms, Target, using, usual
 
-# The values in a chunk's weights, inputs and carries: a CPU core's cache, or an accelerator's fill.
-_CHUNK_VALUES = {"cpu": 2**16}
-_ACCELERATOR_CHUNK_VALUES = 2**25
+# The most values in a chunk's weights, inputs and carries. A CPU's is to stay in a core's cache.
+# An accelerator's is only a start, which compiled memory and then timing may narrow.
+_CPU_CHUNK_VALUES, _CHUNK_VALUES = 2**16, 2**28
 # Inputs are sent to a device for many steps at a time, about this many bytes.
-_BLOCK_BYTES = 2**21
+_CPU_BLOCK_BYTES, _BLOCK_BYTES = 2**21, 2**24
 _MAX_BLOCK_STEPS = 500
+_MAX_THREADS = 8
+_DATA_SHARE = 1 / 4  # Of a device's memory, the most that a data set may take.
 
 
 class Block(NamedTuple):
     """The input of some outer steps."""
 
-    tasks: dict[str, PyTree]  # By objective: `[steps, slots, ...]`.
-    resident: PyTree
+    tasks: dict[str, PyTree]  # By objective, as `Feed` sends them.
+    resident: Resident
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
     experiment: Experiment
-    mesh: Mesh
+    target: Target
+    feed: Feed
+    usable_bytes: int  # Of one device's memory.
     examples: dict[str, PyTree]  # One task of each objective, in NumPy.
+    task_values: dict[str, int]  # By objective, the values in a task's weights, inputs and carry.
     slots: dict[str, Slots]
-    block_steps: int
     trained: dict[str, PyTree]  # By objective, a tree of booleans like the meta-parameters.
-    _resident: dict[str, PyTree] = dataclasses.field(default_factory=dict)
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.feed.mesh
+
+    @property
+    def device(self) -> jax.Device:
+        return self.mesh.devices.flat[0]
 
     @property
     def seed(self) -> np.uint32:
         """An argument of compiled functions, so that runs with other seeds share their code."""
         return np.uint32(self.experiment.seed)
 
-    def block(self, number: int) -> Block:
-        """Each objective's tasks for the `number`th run of `block_steps` steps."""
-        return self._draw(number * self.block_steps + np.arange(self.block_steps))
+    @property
+    def width(self) -> int:
+        """Of the widest chunk."""
+        return max(slots.width for slots in self.slots.values())
 
-    def resident(self, split: str) -> PyTree:
-        """The arrays that the split's tasks share, on every device."""
-        if split not in self._resident:
-            arrays = self.experiment.data.resident(split)
-            self._resident[split] = to_devices(arrays, self._replicated(arrays))
-        return self._resident[split]
+    @property
+    def topology(self) -> dict[str, Any]:
+        """All that changes a run's speed and its rounding, as the run directory records it."""
+        return {
+            "hosts": jax.process_count(),
+            "device": self.device.device_kind,
+            "mesh": dict(self.mesh.shape),
+            "target": self.target.platform,
+            "chunk": {name: slots.width for name, slots in self.slots.items()},
+            "forms": self.target.forms.made(),
+        }
 
-    def abstract_block(self, steps: int) -> Block:
-        sharding = NamedSharding(self.mesh, PartitionSpec(None, TASKS))
+    @property
+    def choices(self) -> str:
+        forms = self.target.forms.made().items()
+        return ", ".join(f"{name}={x!r}" for name, x in (*forms, ("chunk", self.width)))
 
-        def abstract(slots: Slots, x: np.ndarray) -> jax.ShapeDtypeStruct:
-            dtype = jax.dtypes.canonicalize_dtype(x.dtype)
-            return jax.ShapeDtypeStruct((steps, slots.total, *x.shape), dtype, sharding=sharding)
+    @property
+    def layout(self) -> str:
+        lines = [f"{name}: {slots}" for name, slots in self.slots.items()]
+        if self.target != usual("cpu"):
+            lines.append(f"forms for a {self.target.platform.upper()}: {self.choices}")
+        return "\n".join(lines)
 
+    @property
+    def compiler_options(self) -> dict[str, Any]:
+        applies = self.target.forms.repeatable and self.device.platform == "gpu"
+        return {"xla_gpu_deterministic_ops": True} if applies else {}
+
+    def changed(self, forms: Forms | None = None, width: int | None = None) -> "Plan":
+        """With other forms, or chunks of that width at most, unless the experiment pins them."""
+        experiment = self.experiment
+        forms = self.target.forms | (forms or Forms()) | experiment.forms
+        feed, slots = self.feed, self.slots
+        if forms.data_on_device != feed.keeps_examples:
+            feed = dataclasses.replace(feed, keeps_examples=bool(forms.data_on_device))
+        if width is not None:
+            slots = _slots(experiment, self.mesh, self.target, self.task_values, width)
+        target = self.target._replace(forms=forms)
+        return dataclasses.replace(self, target=target, feed=feed, slots=slots)
+
+    def as_recorded(self, topology: Mapping[str, Any] | None) -> "Plan | None":
+        """With the choices of an earlier `topology`, if that was on the same devices."""
+        same = "hosts", "device", "mesh", "target"
+        if not topology or any(topology.get(name) != self.topology[name] for name in same):
+            return None
+        return self.changed(Forms(**topology["forms"]), max(topology["chunk"].values()))
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        with using(self.target), jax.default_matmul_precision(self.experiment.matmul_precision):
+            yield
+
+    @functools.cached_property
+    def block_steps(self) -> int:
+        sent = jax.tree.leaves(self.abstract_block(1).tasks)
+        step_bytes = sum(x.size * x.dtype.itemsize for x in sent) // self.mesh.shape[TASKS]
+        budget = _CPU_BLOCK_BYTES if self.target.platform == "cpu" else _BLOCK_BYTES
+        return min(max(1, budget // (1 + step_bytes)), _MAX_BLOCK_STEPS)
+
+    def blocks(self, first: int) -> Generator[Block, None, None]:
+        """The run's blocks from number `first` on, drawn ahead of their use. Close it when done."""
+        numbers = range(first, self.experiment.steps // self.block_steps + 1)
+        with contextlib.ExitStack() as stack:
+            streams = {}
+            for name, slots in self.slots.items():
+                addresses = functools.partial(self._addresses, name, self.block_steps)
+                streams[name] = self.feed.batches(slots, numbers, addresses)
+                stack.callback(streams[name].close)
+            for _ in numbers:
+                tasks = {name: next(stream) for name, stream in streams.items()}
+                yield Block(tasks, self.feed.resident("train"))
+
+    def block(self, number: int, steps: int | None = None) -> Block:
         tasks = {
-            name: jax.tree.map(functools.partial(abstract, slots), self.examples[name])
+            name: slots.place(
+                self.feed.draw(self._addresses(name, steps or self.block_steps, number))
+            )
             for name, slots in self.slots.items()
         }
-        return Block(tasks, self._replicated(self.experiment.data.resident("train")))
+        return Block(tasks, self.feed.resident("train"))
+
+    def abstract_block(self, steps: int) -> Block:
+        tasks = {
+            name: self.feed.abstract(slots, name, training=True, steps=steps)
+            for name, slots in self.slots.items()
+        }
+        return Block(tasks, self.feed.abstract_resident("train"))
 
     @functools.cached_property
     def abstract_state(self) -> State:
@@ -104,7 +191,7 @@ class Plan:
 
     def initial_state(self, meta: Meta | None = None) -> State:
         initialise = jax.jit(self._initial_state, out_shardings=self.shardings)
-        return initialise(self.seed, self._draw(np.zeros(1, int)), meta)
+        return initialise(self.seed, self.block(0, steps=1), meta)
 
     def portable(self, state: State) -> State:
         """A NumPy copy of the state without padding, the same on any topology."""
@@ -122,11 +209,10 @@ class Plan:
         sizes = np.array([x.size for x in jax.tree.leaves(self.abstract_state.meta.params)])
         still = ~np.any([jax.tree.leaves(marks) for marks in self.trained.values()], axis=0)
         frozen = f" ({sizes[still].sum():,} frozen)" if still.any() else ""
-        devices = (
-            f"{jax.process_count()} x {jax.local_device_count()} {jax.devices()[0].device_kind}"
-        )
-        batches = "".join(f"\n{name}: {slots}" for name, slots in self.slots.items())
-        return f"{sizes.sum():,} meta-parameters{frozen} on hosts x devices = {devices}{batches}"
+        count = jax.process_count()
+        devices = f"{count} x {self.mesh.size // count} {self.device.device_kind}"
+        where = f"on hosts x devices = {devices}"
+        return f"{sizes.sum():,} meta-parameters{frozen} {where}\n{self.layout}"
 
     def _unpadded(self, state: State) -> State:
         return self._map_carries(lambda slots, x: x[: slots.tasks], state)
@@ -138,19 +224,9 @@ class Plan:
         }
         return state._replace(carries=carries)
 
-    def _replicated(self, arrays: PyTree) -> PyTree:
-        sharding = NamedSharding(self.mesh, PartitionSpec())
-        return jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, jnp.result_type(x), sharding=sharding), arrays
-        )
-
-    def _draw(self, steps: np.ndarray) -> Block:
-        data, seed = self.experiment.data, self.experiment.seed
-        tasks = {
-            name: slots.draw(data, seed, name, steps, training=True)
-            for name, slots in self.slots.items()
-        }
-        return Block(tasks, self.resident("train"))
+    def _addresses(self, objective: str, steps: int, block: int) -> Addresses:
+        at, indices = block * steps + np.arange(steps), self.slots[objective].local_indices()
+        return grid(self.experiment.seed, objective, at, indices, training=True)
 
     def _initial_state(self, seed: jax.Array, block: Block, meta: Meta | None = None) -> State:
         learner = self.experiment.learner
@@ -161,16 +237,26 @@ class Plan:
             optimizers[name] = optimizer.init(marked(self.trained[name], meta.params))
             key = functools.partial(addressed_key, seed, f"{name} carry")
             keys = jax.vmap(key)(self.slots[name].indices())
-            tasks = joined(jax.tree.map(lambda x: x[0], block.tasks[name]), block.resident)
-            axes = None, 0 if block.resident is None else WithResident(0, None), 0
+            sent, shared = jax.tree.map(lambda x: x[0], block.tasks[name]), block.resident.shared
+            tasks = joined(self.feed.build(sent, block.resident), shared)
+            axes = None, 0 if shared is None else WithResident(0, None), 0
             carries[name] = jax.vmap(objective.init_carry, axes)(meta, tasks, keys)
         zero = jnp.zeros((), jnp.int32)
         return State(zero, meta, optimizers, carries, skipped=zero, skipped_in_a_row=zero)
 
 
-def make_plan(experiment: Experiment, devices: Sequence[jax.Device] | None = None) -> Plan:
+def make_plan(
+    experiment: Experiment,
+    devices: Sequence[jax.Device] | None = None,
+    usable_bytes: int | None = None,
+) -> Plan:
+    """For the devices at hand, or for others with so much memory each.
+
+    All hosts must call this together. Its one collective comes before anything that can fail.
+    """
     tasks = experiment.per_objective("tasks")
     use_cpu_devices(limit=max(tasks.values()) * experiment.devices_per_task)
+    usable_bytes = usable_bytes or min(hosts.exchange(memory.usable_bytes()))
     mesh = make_mesh(devices or jax.devices(), experiment.devices_per_task)
     examples = {
         name: one_task(experiment, name, training=True) for name in experiment.learner.objectives
@@ -182,19 +268,13 @@ def make_plan(experiment: Experiment, devices: Sequence[jax.Device] | None = Non
     for split in ("val", "test") if isinstance(first, WithResident) else ("val",):
         experiment.learner.check(joined(one_task(experiment, split), resident(split)))
     meta = jax.eval_shape(functools.partial(_initial_meta, experiment, examples), np.uint32(0))
-    budget = _CHUNK_VALUES.get(jax.default_backend(), _ACCELERATOR_CHUNK_VALUES)
-    slots, step_bytes = {}, 1
+    values = {}
     for name, example in examples.items():
         objective = experiment.learner.objectives[name]
         key = jax.eval_shape(jax.random.key, 0)
         carry = jax.eval_shape(objective.init_carry, meta, joined(example, resident("train")), key)
         weights = () if objective.sparse else meta.params
-        values = sum(x.size for x in jax.tree.leaves((weights, example, carry)))
-        width = experiment.chunk or max(1, budget // values)
-        slots[name] = Slots.fit(mesh, tasks[name], width)
-        per_device = slots[name].chunks * slots[name].width
-        step_bytes += per_device * sum(x.nbytes for x in jax.tree.leaves(example))
-    block_steps = min(max(1, _BLOCK_BYTES // step_bytes), _MAX_BLOCK_STEPS)
+        values[name] = sum(x.size for x in jax.tree.leaves((weights, example, carry)))
     frozen = experiment.learner.frozen(meta.params, first)
     trained = {
         name: jax.tree.map(lambda a, b: a and not b, objective.trains(meta.params), frozen)
@@ -202,13 +282,43 @@ def make_plan(experiment: Experiment, devices: Sequence[jax.Device] | None = Non
     }
     if not any(jax.tree.leaves(trained)):
         raise InputError("Every meta-parameter is frozen, so there is nothing to train.")
-    return Plan(experiment, mesh, examples, slots, block_steps, trained)
+
+    target = _target(experiment, mesh, usable_bytes)
+    threads = 1 if target.platform == "cpu" else min(usable_cores(), _MAX_THREADS)
+    feed = Feed(experiment.data, mesh, bool(target.forms.data_on_device), threads)
+    slots = _slots(experiment, mesh, target, values)
+    return Plan(experiment, target, feed, usable_bytes, examples, values, slots, trained)
+
+
+def chunk_width(target: Target, task_values: int) -> int:
+    """The most tasks that a device should start by working on at once."""
+    return max(1, (_CPU_CHUNK_VALUES if target.platform == "cpu" else _CHUNK_VALUES) // task_values)
 
 
 def one_task(experiment: Experiment, split: str, training: bool = False) -> PyTree:
     """The first task of a split, in NumPy."""
     first = first_step(experiment.data.seed, split, np.arange(1), training)
     return jax.tree.map(lambda x: x[0], experiment.data.sample(first))
+
+
+def _target(experiment: Experiment, mesh: Mesh, usable_bytes: int) -> Target:
+    platform, forms = usual(experiment.target or mesh.devices.flat[0].platform)
+    # Each device of a CPU would hold one more copy of what the host has already.
+    if platform != "cpu" and isinstance(sample := experiment.data.sample, Indexed):
+        forms |= Forms(data_on_device=sample.examples.nbytes <= _DATA_SHARE * usable_bytes)
+    return Target(platform, forms | experiment.forms)
+
+
+def _slots(
+    experiment: Experiment, mesh: Mesh, target: Target, values: dict[str, int], most: int = 2**31
+) -> dict[str, Slots]:
+    tasks = experiment.per_objective("tasks")
+    return {
+        name: Slots.fit(
+            mesh, tasks[name], experiment.chunk or min(most, chunk_width(target, count))
+        )
+        for name, count in values.items()
+    }
 
 
 def _initial_meta(experiment: Experiment, examples: dict[str, PyTree], seed: jax.Array) -> Meta:

@@ -43,6 +43,10 @@ def attempts(path: epath.Path) -> list[dict[str, Any]]:
     return read_lines(path / "attempts.jsonl") if saved or (path / "result.json").exists() else []
 
 
+def last_topology(path: epath.Path) -> dict[str, Any] | None:
+    return next((attempt["topology"] for attempt in attempts(path)[-1:]), None)
+
+
 def check_fits(path: epath.Path, plan: Plan, recipe: Recipe) -> None:
     """Refuses a directory that holds another experiment's work, or somebody else's files."""
     if not is_remote(path) and not next(p for p in (path, *path.parents) if p.exists()).is_dir():
@@ -98,12 +102,7 @@ def record_attempt(path: epath.Path, plan: Plan, recipe: Recipe, step: int) -> N
         "versions": {name: importlib.metadata.version(name) for name in _LIBRARIES},
         "python": platform.python_version(),
         "commit": _commit(),
-        "topology": {
-            "hosts": jax.process_count(),
-            "device": jax.devices()[0].device_kind,
-            "mesh": dict(plan.mesh.shape),
-            "chunk": {name: slots.width for name, slots in plan.slots.items()},
-        },
+        "topology": plan.topology,
         "data": {
             "name": experiment.data.name,
             "split": experiment.data.split_name,

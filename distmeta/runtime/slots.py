@@ -6,8 +6,6 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from distmeta.data.addresses import grid
-from distmeta.data.source import Source
 from distmeta.learner import PyTree
 from distmeta.runtime.mesh import TASKS
 
@@ -45,26 +43,17 @@ class Slots:
         ]
         return self.indices().reshape(len(here), -1)[here].ravel()
 
-    def draw(
-        self,
-        source: Source,
-        seed: int,
-        split: str,
-        steps: np.ndarray,
-        *,
-        training: bool,
-        first: int = 0,
-    ) -> PyTree:
-        """Global arrays `[steps, slots, ...]` of tasks `first` onward. Hosts build their own."""
-        indices = first + self.local_indices()
+    def place(self, arrays: PyTree) -> PyTree:
+        """Global arrays `[steps, slots, ...]`, from this host's tasks of each step in turn."""
+        local = len(self.local_indices())
         sharding = NamedSharding(self.mesh, PartitionSpec(None, TASKS))
 
         def place(x: np.ndarray) -> jax.Array:
-            local = x.reshape(len(steps), len(indices), *x.shape[1:])
-            shape = (len(steps), self.total, *x.shape[1:])
-            return jax.make_array_from_process_local_data(sharding, local, shape)
+            x = x.reshape(len(x) // local, local, *x.shape[1:])
+            shape = (len(x), self.total, *x.shape[2:])
+            return jax.make_array_from_process_local_data(sharding, x, shape)
 
-        return jax.tree.map(place, source.sample(grid(seed, split, steps, indices, training)))
+        return jax.tree.map(place, arrays)
 
     def __str__(self) -> str:
         rows, per_task = self.mesh.devices.shape

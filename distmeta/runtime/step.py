@@ -1,6 +1,7 @@
 """The compiled outer step: the one place where tasks are sharded and their gradients averaged."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,8 +14,10 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from distmeta.data.source import joined
 from distmeta.errors import gradient_only
-from distmeta.learner import Meta, Metrics, Objective, Outcome, PyTree, is_finite
+from distmeta.learner import Meta, Metrics, Outcome, PyTree, is_finite
 from distmeta.names import marked
+from distmeta.runtime import costs
+from distmeta.runtime.feed import Resident
 from distmeta.runtime.mesh import TASKS, WITHIN, weight_sharding
 from distmeta.runtime.plan import Block, Plan
 from distmeta.runtime.slots import Slots
@@ -29,11 +32,12 @@ class Tally(NamedTuple):
     sums: Metrics
 
 
-def lower_steps(plan: Plan) -> jax.stages.Lowered:
+def lower_steps(plan: Plan, platform: str | None = None) -> jax.stages.Lowered:
     """`(state, block, seed, end) -> (state, tallies)`: takes outer steps until step `end`.
 
     The steps must lie within `block`. The state is donated. `end` is traced, so one program
     serves dispatches of any length, and how a run is cut into them cannot change its bits.
+    `platform` is what to lower for, if not the plan's devices.
     """
     learner = plan.experiment.learner
 
@@ -55,14 +59,28 @@ def lower_steps(plan: Plan) -> jax.stages.Lowered:
             return healthy & (loop[0].step < end)
 
         # Under `jit`, finding the shapes and building the loop share one trace.
-        takes = {name: jax.jit(functools.partial(take, name)) for name in learner.objectives}
+        takes = {
+            name: jax.jit(_named(_function_name(plan, name), functools.partial(take, name)))
+            for name in learner.objectives
+        }
         tallies = {name: _zeros(take.eval_shape(state)[1]) for name, take in takes.items()}
         return jax.lax.while_loop(unfinished, body, (state, tallies))
 
     replicated = NamedSharding(plan.mesh, PartitionSpec())
-    compiled = jax.jit(run, donate_argnums=0, out_shardings=(plan.shardings, replicated))
-    block = plan.abstract_block(plan.block_steps)
-    return compiled.lower(plan.abstract_state, block, plan.seed, np.int32(0))
+    jitted = jax.jit(
+        run,
+        donate_argnums=0,
+        out_shardings=(plan.shardings, replicated),
+        compiler_options=plan.compiler_options,
+    )
+    arguments = plan.abstract_state, plan.abstract_block(plan.block_steps), plan.seed, np.int32(0)
+    with plan.tracing():
+        return jitted.trace(*arguments).lower(lowering_platforms=(platform,) if platform else None)
+
+
+def arithmetic(plan: Plan, lowered: jax.stages.Lowered) -> dict[str, Counter[str]]:
+    """By objective, `costs.arithmetic` of one outer step on one row of the mesh."""
+    return {name: costs.arithmetic(lowered, _function_name(plan, name)) for name in plan.slots}
 
 
 def over_slots(slots: Slots, function: Callable, out_specs: PyTree) -> Callable:
@@ -103,13 +121,13 @@ def over_chunk(slots: Slots, function: Callable, tasks: PyTree, *others: PyTree)
 
 
 def _outer_step(
-    plan: Plan, name: str, state: State, tasks: PyTree, resident: PyTree, seed: jax.Array
+    plan: Plan, name: str, state: State, tasks: PyTree, resident: Resident, seed: jax.Array
 ) -> tuple[State, Tally]:
     objective, slots = plan.experiment.learner.objectives[name], plan.slots[name]
     optimizer = plan.experiment.per_objective("optimizer")[name]
     average = over_slots(
         slots,
-        functools.partial(_average, objective, plan.trained[name], slots),
+        functools.partial(_average, plan, name),
         out_specs=(PartitionSpec(), PartitionSpec(TASKS)),
     )
     key = addressed_key(seed, name, state.step)
@@ -120,7 +138,7 @@ def _outer_step(
     params = state.meta.params
     trained = marked(plan.trained[name], params)
     gradient = jax.tree.map(lambda g, p: g.astype(p.dtype), gradient, trained)
-    with gradient_only("outer"):
+    with gradient_only("outer"), jax.named_scope("outer_update"):
         updates, optimizer_state = optimizer.update(gradient, state.optimizers[name], trained)
     trained = optax.apply_updates(trained, updates)
     meta = Meta(
@@ -149,15 +167,15 @@ def _outer_step(
     return state, Tally(jnp.int32(1), finite.astype(jnp.int32), sums)
 
 
-def _average(
-    objective: Objective, trained: PyTree, slots: Slots, shared: PyTree, chunks: PyTree
-) -> tuple:
+def _average(plan: Plan, name: str, shared: PyTree, chunks: PyTree) -> tuple:
     """The mean (gradient, metrics, statistics, success) over devices, and this row's carries."""
+    objective, slots = plan.experiment.learner.objectives[name], plan.slots[name]
     meta, resident, key = shared
 
     @jax.jit
     def add_up(chunk: tuple) -> tuple[PyTree, PyTree]:
-        tasks, carries, numbers = chunk
+        sent, carries, numbers = chunk
+        tasks = plan.feed.build(sent, resident)
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.minimum(numbers, slots.tasks - 1))
 
         def total(x: jax.Array) -> jax.Array:
@@ -168,21 +186,21 @@ def _average(
 
         def contributions(params: PyTree) -> tuple[PyTree, Outcome]:
             def one(task: PyTree, carry: PyTree, key: jax.Array) -> tuple[PyTree, Outcome]:
-                task = joined(task, resident)
+                task = joined(task, resident.shared)
                 return objective.contribute(meta._replace(params=params), carry, task, key)
 
             values, outcome = over_chunk(slots, one, tasks, carries, keys)
             return jax.tree.map(total, values), outcome
 
         differentiate = jax.grad(contributions, has_aux=True)
-        gradient, outcome = (differentiate if objective.returns_loss else contributions)(
-            meta.params
-        )
+        with jax.named_scope("outer_gradient"):
+            find = differentiate if objective.returns_loss else contributions
+            gradient, outcome = find(meta.params)
         gradient = jax.tree.map(
             lambda g: _constrain(slots, _widened(g), weight_sharding(slots.mesh, g.shape).spec),
             gradient,
         )
-        gradient = marked(trained, gradient)
+        gradient = marked(plan.trained[name], gradient)
         return (
             gradient,
             *jax.tree.map(
@@ -196,13 +214,27 @@ def _average(
 
     start = _zeros(add_up.eval_shape(jax.tree.map(lambda x: x[0], chunks))[0])
     sums, carries = jax.lax.scan(accumulate, start, chunks)
-    if slots.mesh.shape[WITHIN] == 1:
-        flat, unravel = ravel_pytree(sums)  # So that a step holds a single all-reduce.
-        sums = unravel(jax.lax.psum(flat, TASKS))
-    elif slots.mesh.shape[TASKS] > 1:
-        sums = jax.lax.psum(sums, TASKS)
-    means = jax.tree.map(lambda x: x / slots.tasks, sums)
+    means = jax.tree.map(lambda x: x / slots.tasks, _over_rows(slots, sums))
     return means, jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), carries)
+
+
+@jax.named_scope("all_reduce")
+def _over_rows(slots: Slots, sums: PyTree) -> PyTree:
+    if slots.mesh.shape[TASKS] == 1:
+        return sums
+    if slots.mesh.shape[WITHIN] > 1:
+        return jax.lax.psum(sums, TASKS)
+    flat, unravel = ravel_pytree(sums)  # So that a step holds a single all-reduce.
+    return unravel(jax.lax.psum(flat, TASKS))
+
+
+def _function_name(plan: Plan, objective: str) -> str:
+    return f"objective_{list(plan.slots).index(objective)}"
+
+
+def _named(name: str, function: Any) -> Callable:
+    function.__name__ = name
+    return function
 
 
 def _constrain(slots: Slots, x: jax.Array, spec: PartitionSpec) -> jax.Array:

@@ -1,14 +1,18 @@
 """Every shipped recipe, shrunk, and changing the method or the episodes from the command line."""
 
+import argparse
+import dataclasses
 import json
 
 import jax
 import numpy as np
 import pytest
 
+from distmeta.cli import startup
 from distmeta.config import recipes
 from distmeta.config.load import load
-from distmeta.runtime.plan import one_task
+from distmeta.runtime.plan import make_plan, one_task
+from distmeta.runtime.step import lower_steps
 from tests import samples
 from tests.samples import overrides
 from tests.shrinking import IMAGES, SHORT, shrinking
@@ -36,6 +40,23 @@ def test_each_recipe_runs_and_its_saved_config_repeats_it(recipe, command, tmp_p
     assert (second / "config.gin").read_text() == (first / "config.gin").read_text()
     results = [samples.result_of(run) | {"train_seconds": None} for run in (first, second)]
     assert results[0] == results[1]
+
+
+@pytest.mark.parametrize("recipe", recipes.shipped())
+def test_each_recipe_lowers_for_tpus_and_gpus(recipe, request):
+    parser = argparse.ArgumentParser()
+    startup.add_settings(parser)
+    options, files = parser.parse_known_args(map(str, shrinking(recipe, request)))
+    bindings = options.gin_param + ['WARM_START="unread"'] * (recipe == "signal_transfer")
+    experiment, _ = load([*map(recipes.find, [recipe, *files])], bindings, options.data)
+    for target, platform in (("tpu", "tpu"), ("gpu", "cuda")):
+        plan = make_plan(dataclasses.replace(experiment, target=target), jax.devices()[:2])
+        text = lower_steps(plan, platform).as_text()
+        assert ("all_reduce" in text, "lapack" in text, "inlineable" in text) == (
+            True,
+            False,
+            False,
+        )
 
 
 def test_an_override_of_a_saved_config_counts_or_is_refused(command, tmp_path):
