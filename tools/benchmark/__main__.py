@@ -12,7 +12,7 @@ from functools import partial
 
 from tools.benchmark import ours, peers
 from tools.benchmark.optimizers import contenders, textbook
-from tools.benchmark.workloads import OTHERS, WORKLOADS, initial_weights, random_batch
+from tools.benchmark.workloads import OTHERS, UNSEEN, WORKLOADS, initial_weights, random_batch
 
 
 def new_process() -> ProcessPoolExecutor:
@@ -53,7 +53,7 @@ def race(
 
 def few_shot(label: str, options: argparse.Namespace) -> dict[str, float]:
     seconds = options.seconds
-    workload = (WORKLOADS | OTHERS)[label]
+    workload = (WORKLOADS | OTHERS | UNSEEN)[label]
     with new_process() as process:
         problem = workload, initial_weights(workload), random_batch(workload, seed=0)
         expected, step_seconds = process.submit(ours.first_step, *problem).result()
@@ -113,7 +113,7 @@ def table(unit: str, rates: dict[str, dict[str, float]], names: list[str]) -> st
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="tools/benchmark.sh", description=__doc__)
-    labels = [*WORKLOADS, *OTHERS, *textbook.WORKLOADS, "update"]
+    labels = [*WORKLOADS, *OTHERS, *UNSEEN, *textbook.WORKLOADS, "update"]
     parser.add_argument("--workloads", nargs="+", choices=labels, default=labels)
     parser.add_argument("--peers", nargs="+", choices=peers.PEERS, default=list(peers.PEERS))
     parser.add_argument("--channels-last", action="store_true", help="compile only that layout")
@@ -130,6 +130,7 @@ def main() -> None:
         kinds = (
             ("Tasks", WORKLOADS, few_shot),
             ("Tasks", OTHERS, few_shot),
+            ("Tasks", UNSEEN, few_shot),
             ("Inner steps", textbook.WORKLOADS, learned_optimizer),
         )
         for unit, known, run in kinds:

@@ -4,7 +4,6 @@ import json
 import subprocess
 import sys
 import tempfile
-import time
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -24,20 +23,22 @@ _MODELS = {
 }
 
 
-def on_fixed_batch(workload: Workload, batch: Batch, **loop: Any) -> "distmeta.Experiment":
-    """Steps on this batch. After the first, the optimizer's state is the meta-gradient."""
+def on_fixed_batch(
+    workload: Workload, batch: Batch, dtype: str = "float32", **loop: Any
+) -> "distmeta.Experiment":
+    """Steps on this batch. After the first, the optimizer's state holds the meta-gradient."""
     import optax
 
     from tools.benchmark.stock_model import StockConv4
 
-    module = distmeta.MLP(1)
+    module = distmeta.MLP(1, (workload.filters,) * 2)
     if workload.model == "resnet12":
         module = distmeta.ResNet12(workload.ways, workload.filters)
     elif workload.model == "stock":
         module = StockConv4(workload.ways, workload.filters)
     elif workload.pool:
         module = distmeta.Conv4(workload.ways, workload.filters, workload.pool)
-    arguments = [distmeta.Network(module, transductive=workload.transductive)]
+    arguments = [distmeta.Network(module, transductive=workload.transductive, dtype=dtype)]
     if workload.learner not in _WITHOUT_INNER_LOOP:
         arguments.append(distmeta.InnerLoop(workload.inner_rate, workload.inner_steps, **loop))
     learner = getattr(distmeta, workload.learner)(*arguments)
@@ -45,7 +46,7 @@ def on_fixed_batch(workload: Workload, batch: Batch, **loop: Any) -> "distmeta.E
     data = distmeta.Source(
         name="fixed", sample=lambda at: distmeta.Episode(*(x[at.indices] for x in arrays))
     )
-    optimizer = optax.chain(optax.trace(0), optax.scale(0))
+    optimizer = optax.chain(optax.trace(0), optax.adam(OUTER_RATE))
     return distmeta.Experiment(learner, data, optimizer, steps=1, tasks=workload.tasks)
 
 
@@ -56,26 +57,26 @@ def platform() -> str:
 
 
 def first_step(workload: Workload, weights: Weights, batch: Batch) -> tuple[Weights, float]:
-    """The meta-gradient that the compiled step hands to its optimizer, and a step's rough time."""
+    """The meta-gradient of the compiled step, and a step's time."""
     # Not at the top, as the peers' processes import this module too.
+    from distmeta.runtime import fitting, tuning
+    from distmeta.runtime.plan import make_plan
+
+    step = fitting.compiled(make_plan(on_fixed_batch(workload, batch)))
+    return meta_gradient(step, weights), tuning.seconds_a_step(step)
+
+
+def meta_gradient(step: Any, weights: Weights) -> Weights:
+    """What the step of `on_fixed_batch` hands to its optimizer, at these weights."""
     import jax
     from flax import traverse_util
 
-    from distmeta.runtime.plan import make_plan
-    from distmeta.runtime.step import lower_steps
-
-    experiment = on_fixed_batch(workload, batch)
-    with jax.default_matmul_precision(experiment.matmul_precision):
-        plan = make_plan(experiment)
-        meta = distmeta.Meta({"model": traverse_util.unflatten_dict(weights, sep="/")})
-        state = plan.placed(plan.portable(plan.initial_state())._replace(meta=meta))
-        run, block = lower_steps(plan).compile(), plan.block(0)
-    state, _ = run(state, block, plan.seed, np.int32(1))
+    plan = step.plan
+    meta = distmeta.Meta({"model": traverse_util.unflatten_dict(weights, sep="/")})
+    state = plan.placed(plan.portable(plan.initial_state())._replace(meta=meta))
+    state, _ = step.checked()(state, plan.block(0), plan.seed, np.int32(1))
     gradient = jax.tree.map(np.array, state.optimizers["train"][0].trace["model"])
-    start = time.perf_counter()
-    jax.block_until_ready(run(state, block, plan.seed, np.int32(1 + plan.block_steps)))
-    seconds = (time.perf_counter() - start) / plan.block_steps
-    return traverse_util.flatten_dict(gradient, sep="/"), seconds
+    return traverse_util.flatten_dict(gradient, sep="/")
 
 
 def train_arguments(workload: Workload, steps_per_line: int, folder: Path) -> list[str]:
@@ -95,7 +96,9 @@ def train_arguments(workload: Workload, steps_per_line: int, folder: Path) -> li
     if workload.learner not in _WITHOUT_INNER_LOOP:
         settings |= {"INNER_STEPS": workload.inner_steps, "INNER_RATE": workload.inner_rate}
     recipes, data = ["sinusoid_maml"], []
-    if workload.pool:
+    if not workload.pool:
+        settings |= {"MLP.hidden": (workload.filters,) * 2}
+    else:
         side, _, channels = workload.shape
         settings |= {"FILTERS": workload.filters, "IMAGE_SIZE": side}
         settings |= {"TRAIN_WAYS": workload.ways}
@@ -134,8 +137,9 @@ def tasks_per_second(workload: Workload, steps: int) -> float:
 def _write_noise(path: Path, workload: Workload) -> Path:
     """Random images in class folders, laid out so that both image recipes read them."""
     rng, channels = np.random.default_rng(0), workload.shape[2]
+    each = max(16, workload.shots + workload.queries)
     with zipfile.ZipFile(path, "w") as archive:
-        for label, number in np.ndindex(100 if channels > 1 else 240, 16):
+        for label, number in np.ndindex(100 if channels > 1 else 240, each):
             pixels = rng.integers(256, size=workload.shape, dtype=np.uint8).squeeze()
             with archive.open(f"data/character{label}/{number}.png", "w") as file:
                 Image.fromarray(pixels).save(file, "png")

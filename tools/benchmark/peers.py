@@ -42,7 +42,7 @@ def variants(names: list[str], workload: Workload, platform: str) -> Iterator[Va
 
 def tasks_per_second(variant: Variant, expected: Weights, seconds: float) -> float:
     """The peer must first find the expected meta-gradient."""
-    is_new, contender = not _build.cache_info().currsize, _build(variant)
+    is_new, contender = not build.cache_info().currsize, build(variant)
     batches = [random_batch(variant.workload, seed) for seed in range(4)]
     if is_new:
         peer.check_close(variant, contender.checked(contender.load(batches[0])), expected)
@@ -50,7 +50,7 @@ def tasks_per_second(variant: Variant, expected: Weights, seconds: float) -> flo
 
 
 @functools.cache
-def _build(variant: Variant) -> peer.Peer:
+def build(variant: Variant) -> peer.Peer:
     name, workload, channels_last = variant
     weights = initial_weights(workload)
     if name == JAX:

@@ -22,7 +22,7 @@ class Workload:
     inner_rate: float
     tasks: int
     pool: str | None = None  # None selects the MLP on sinusoids.
-    filters: int = 0
+    filters: int = 40  # Or the width of the MLP.
     ways: int = 5
     learner: str = "maml"
     model: str = "conv4"  # Or "resnet12", or "stock" for a Conv4 of flax's own layers.
@@ -52,6 +52,16 @@ OTHERS = {
     "ResNet-12": dataclasses.replace(_COLOUR, model="resnet12", inner_steps=1, tasks=2),
     "inductive": dataclasses.replace(_SMALL, transductive=False),
     "stock": dataclasses.replace(_COLOUR, model="stock"),
+    "strided": dataclasses.replace(_COLOUR, pool="stride", filters=96, shots=6),
+    "sine-40": Workload((1,), 40, 40, inner_steps=5, inner_rate=0.002, tasks=16),
+}
+# Shapes that no choice was tuned on. Replace any that comes to be.
+UNSEEN = {
+    "10-way": Workload((48, 48, 3), 2, 3, 1, 0.01, tasks=4, pool="stride", filters=48, ways=10),
+    "wide-sine": Workload((1,), 24, 60, inner_steps=3, inner_rate=0.002, tasks=12, filters=96),
+    "thin-ResNet": Workload((40, 40, 3), 2, 3, 1, 0.01, 2, "max", filters=16, model="resnet12"),
+    "prototypes": Workload((42, 42, 3), 3, 4, 0, 0, 4, "stride", 80, ways=15, learner="protonet"),
+    "96-filters": Workload((20, 20, 1), 1, 2, 2, 0.01, tasks=6, pool="max", filters=96, ways=8),
 }
 RESNET_WIDTHS = (1, 2.5, 5, 10)
 
@@ -65,8 +75,8 @@ def initial_weights(workload: Workload) -> Weights:
         return rng.normal(size=shape) / np.sqrt(np.prod(shape[:-1]))
 
     if workload.pool is None:
-        features, outputs = 40, 1
-        for i, (fan_in, fan_out) in enumerate(itertools.pairwise((1, 40, 40))):
+        features, outputs = workload.filters, 1
+        for i, (fan_in, fan_out) in enumerate(itertools.pairwise((1, features, features))):
             weights[f"dense_{i}/kernel"] = kernel(fan_in, fan_out)
             weights[f"dense_{i}/bias"] = 0.1 * rng.normal(size=fan_out)
     else:
