@@ -52,7 +52,7 @@ class Target(NamedTuple):
 
 def usual(platform: str) -> Target:
     """The forms that are quickest on a CPU, or that an accelerator's timing starts from."""
-    forms = Forms("products", "selection", platform != "cpu", False, False)
+    forms = Forms("products", "selection", True, False, False)
     return Target(platform, forms)
 
 

@@ -52,7 +52,7 @@ def shrunk(words, request):
     """The arguments of a `distmeta` command, with what makes it short and keeps it offline."""
     words = [word.replace("~/", "").replace("cifar100", "things") for word in words]
     words = [word.replace("block_11", "block_1") for word in words]  # The tiny DINOv2 has two.
-    if words[0] == "train" and not words[1].endswith(".gin"):
+    if words[0] in ("train", "plan") and not words[1].endswith(".gin"):
         return words + shrinking(words[1], request, not {"--data", "data/glyphs.gin"} & {*words})
     if "data/mnist.gin" in words:
         return [*words, "--data", samples.write_mnist(Path(), 480, 80)]
@@ -69,6 +69,7 @@ def test_the_commands_of_a_page_run_in_order(page, command, tmp_path, monkeypatc
         assert command(*shrunk(commands("README")[3][1:], request))[0] == 0
     for program, *words in commands(page):
         if program == "distmeta":
+            monkeypatch.setenv("JAX_PLATFORMS", os.environ["JAX_PLATFORMS"])  # `plan` changes it.
             status, _, errors = command(*shrunk(words, request))
             assert status == 0, (words, errors)
         elif program in TOOLS:

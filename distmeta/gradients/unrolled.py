@@ -18,6 +18,7 @@ Mode = Literal["mixed", "reverse", "first_order"]
 # Up to this many steps, storing them all costs little and saves running them twice.
 _SHORT = 100
 _MAX_WRITTEN_OUT = 10  # Steps. Each adds to the time to compile.
+_CPU_KEPT_VALUES = 2**24
 
 
 class Unrolled(NamedTuple):
@@ -47,9 +48,9 @@ def unroll(
         rest. For a long unroll the default is the square root of `steps`, which keeps fewest.
     """
     length = store_every or (1 if steps <= _SHORT else math.isqrt(steps))
-    # Outside a scan, vectorised tasks share the first weights, and a CUDA graph can hold the steps.
-    unrolls = bool(target.current().forms.unroll) and length == 1
-    written_out = steps if steps == 1 or (unrolls and steps <= _MAX_WRITTEN_OUT) else int(unrolls)
+    written_out = steps if steps == 1 else 0
+    if target.current().forms.unroll and length == 1 < steps:
+        written_out = _to_write_out(loss, params, inputs, steps, mode)
     # Recomputing so few steps' activations would save little memory.
     gradient = _GRADIENTS["reverse" if (mode, written_out) == ("mixed", steps) else mode](loss)
 
@@ -80,6 +81,20 @@ def unroll(
         carry, seen = stretch(carry, jnp.arange(done, steps))
         parts.append(seen)
     return Unrolled(*carry, jax.tree.map(lambda *x: jnp.concatenate(x), *parts))
+
+
+def _to_write_out(loss: Loss, params: PyTree, inputs: Callable, steps: int, mode: Mode) -> int:
+    """How many of the first steps to take outside the scan.
+
+    There, vectorised tasks share the first weights, and a CUDA graph can hold the steps. A CPU
+    only gains by not recomputing the activations, and only while they are few.
+    """
+    if not target.is_cpu():
+        return steps if steps <= _MAX_WRITTEN_OUT else 1
+    if steps > _MAX_WRITTEN_OUT or mode != "mixed":
+        return 0
+    kept = jax.eval_shape(lambda: jax.vjp(lambda w: loss(w, inputs(jnp.asarray(0))), params)[1])
+    return steps if steps * sum(x.size for x in jax.tree.leaves(kept)) <= _CPU_KEPT_VALUES else 0
 
 
 def _constant_grad(loss: Loss) -> Callable[[PyTree, PyTree], PyTree]:

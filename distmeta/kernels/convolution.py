@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from distmeta import target
-from distmeta.kernels import gathers, slices
+from distmeta.kernels import gathers, long_windows, slices
 from distmeta.kernels.geometry import Geometry
 
 
@@ -31,5 +31,7 @@ def convolve(
     if form == "native":
         return then(geometry.native(x, kernel, precision))
     if form == "products" and target.is_cpu():
+        if long_windows.suits(kernel, geometry):
+            return then(long_windows.convolve(x, kernel, geometry))
         return gathers.convolve(x, kernel, geometry, then)
     return then(slices.convolve(x, kernel, geometry, precision, form == "per_task"))

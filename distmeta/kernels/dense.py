@@ -1,7 +1,6 @@
-"""A matrix product on a few rows, whose gradient is quick for many small kernels on a CPU.
+"""A matrix product whose kernel gradient is quick on a CPU.
 
-When tasks are vectorised, each has a kernel gradient of its own, which XLA would compute by one
-slow library call for each. As a sum of outer products it fuses with the update that reads it.
+That gradient sums over the first axis of both its operands, which XLA's fast library cannot do.
 """
 
 import functools
@@ -12,8 +11,9 @@ import jax.numpy as jnp
 
 from distmeta.kernels import bilinear
 from distmeta.kernels.bilinear import INPUT, OUTPUT, Shape
+from distmeta.kernels.linear_maps import apart
 
-MAX_ROWS = 16  # The gain is a tenth by then, and each row adds to the program.
+_FEW_ROWS = 16  # The gain is gone by then, and each row adds to the program.
 
 
 def product(x: jax.Array, kernel: jax.Array) -> jax.Array:
@@ -25,11 +25,26 @@ class _Layer(NamedTuple):
     shapes: tuple[Shape, Shape, Shape]
 
     def compute(self, wanted: int, a: jax.Array, b: jax.Array) -> jax.Array:
-        if wanted == OUTPUT:
-            return a @ b
-        if wanted == INPUT:
-            return b @ a.mT
         if len(a) == 1:
-            return a.mT @ b
-        rows = range(a.shape[1])
-        return functools.reduce(jnp.add, (a[:, i, :, None] * b[:, i, None, :] for i in rows))
+            return _of_tasks(wanted, a[0], b[0])[None]
+        return _of_tasks(wanted, a, b)
+
+
+def _of_tasks(wanted: int, a: jax.Array, b: jax.Array) -> jax.Array:
+    if wanted == OUTPUT:
+        return a @ b
+    if wanted == INPUT:
+        return b @ a.mT
+    rows, channels, filters = *a.shape[-2:], b.shape[-1]
+    if a.ndim == 3 and rows <= _FEW_ROWS:
+        # As a sum of outer products, it fuses with the update that reads it.
+        return functools.reduce(jnp.add, (a[:, i, :, None] * b[:, i, None, :] for i in range(rows)))
+    if min(channels, filters) == 1:
+        return a.mT @ b
+    # Flip whichever is smaller: the input, or the other operand and the result.
+    if rows * channels <= (rows + channels) * filters:
+        return _flipped(a) @ b
+    return _flipped(_flipped(b) @ a)
+
+
+_flipped = functools.partial(apart, jax.jit(lambda x: x.mT))

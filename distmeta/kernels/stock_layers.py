@@ -67,7 +67,7 @@ def _convolve(
 def _multiply(x: jax.Array, kernel: jax.Array, axes: Any, **options: Any) -> jax.Array:
     """`lax.dot_general` as `nn.Dense` calls it."""
     is_wide = x.dtype.itemsize >= 4  # The library adds 16-bit products in 32 bits.
-    is_small = x.ndim == 2 and 0 < len(x) <= dense.MAX_ROWS and min(kernel.shape) > 1
+    is_small = x.ndim == 2 and len(x) > 0 and min(kernel.shape) > 1
     if target.is_cpu() and is_small and is_wide:
         return dense.product(x, kernel)
     return jax.lax.dot_general(x, kernel, axes, **options)

@@ -8,6 +8,7 @@ from flax import linen as nn
 
 from distmeta.errors import InputError
 from distmeta.kernels.convolution import centred, convolve
+from distmeta.kernels.geometry import Geometry
 from distmeta.kernels.linear_maps import settled
 from distmeta.kernels.pooling import max_pool
 
@@ -15,6 +16,7 @@ Pool = Literal["max", "stride"]
 Running = Literal["ignore", "update", "read"]
 
 _MOMENTUM = 0.95
+_NARROW = 3  # A patch with this many times fewer values than there are filters is cheap to sum.
 
 
 class Statistics(NamedTuple):
@@ -41,39 +43,70 @@ class ConvBlock(nn.Module):
         scale = self.param("scale", nn.initializers.ones, (self.filters,))
         bias = self.param("bias", nn.initializers.zeros, (self.filters,))
         x, kernel = nn.dtypes.promote_dtype(x, kernel)
-        sign = jnp.ones_like(scale)
-        if self.pool == "max":
-            # Pooling first leaves a quarter of the values to normalise. That is exact if the scale
-            # is not negative, so its sign moves into the kernel.
-            sign = jnp.where(scale < 0, -sign, sign)
-            kernel, scale = kernel * sign, scale * sign
-
-        def summarised(y: jax.Array) -> tuple[jax.Array, jax.Array]:
-            values = y.reshape(len(y), -1, self.filters)
-            values = values.astype(jnp.promote_types(y.dtype, jnp.float32))
-            sums = settled(jnp.stack([values.sum(1), jnp.square(values).sum(1)], 1))
-            return max_pool(y) if self.pool == "max" else y, sums / values.shape[1]
-
         geometry = centred(self.size, 2 if self.pool == "stride" else 1)
-        y, moments = convolve(x, kernel, geometry, then=summarised)
-        mean, variance = self._moments(moments, sign, statistics)
-        scale *= jax.lax.rsqrt(variance + 1e-5)
-        return (y * settled(scale) + settled(bias - mean * scale)).astype(y.dtype)
+        pooled = max_pool if self.pool == "max" else lambda y: y
 
-    def _moments(
-        self, moments: jax.Array, sign: jax.Array, statistics: Statistics
+        if _NARROW * kernel[..., 0].size <= self.filters:
+            # As in a first layer. The norm folds into the kernel, and never reads the outputs.
+            moments = _from_patches(x[: statistics.rows], kernel, geometry)
+            scale, bias = self._affine(scale, bias, *moments, statistics.running)
+            y = convolve(x, (kernel * scale).astype(x.dtype), geometry, then=pooled)
+            return (y + bias).astype(y.dtype)
+
+        # Pooling first leaves a quarter of the values to normalise. That is exact if the scale is
+        # not negative, so its sign moves into the kernel.
+        sign = jnp.where(scale < 0, -1, 1).astype(scale.dtype) if self.pool == "max" else 1
+        y, sums = convolve(x, kernel * sign, geometry, then=lambda y: (pooled(y), _sums(y)))
+        mean, squares = sums[: statistics.rows].mean(0)
+        variance = squares - jnp.square(mean)
+        scale, bias = self._affine(scale, bias, sign * mean, variance, statistics.running)
+        return (y * (sign * scale) + bias).astype(y.dtype)
+
+    def _affine(
+        self,
+        scale: jax.Array,
+        bias: jax.Array,
+        mean: jax.Array,
+        variance: jax.Array,
+        running: Running,
     ) -> tuple[jax.Array, jax.Array]:
-        mean, squares = moments[: statistics.rows].mean(0)
-        variance = jnp.maximum(squares - jnp.square(mean), 0)
-        if statistics.running == "ignore":
-            return mean, variance
-        kept_mean = self.variable("batch_stats", "mean", jnp.zeros_like, mean)
-        kept_variance = self.variable("batch_stats", "var", jnp.ones_like, variance)
-        if statistics.running == "read":
-            return sign * kept_mean.value, kept_variance.value
-        for kept, new in ((kept_mean, sign * mean), (kept_variance, variance)):
-            kept.value = _MOMENTUM * kept.value + (1 - _MOMENTUM) * new
-        return mean, variance
+        """What the norm multiplies by, and then adds."""
+        variance = jnp.maximum(variance, 0)
+        if running != "ignore":
+            kept_mean = self.variable("batch_stats", "mean", jnp.zeros_like, mean)
+            kept_variance = self.variable("batch_stats", "var", jnp.ones_like, variance)
+            if running == "read":
+                mean, variance = kept_mean.value, kept_variance.value
+            else:
+                for kept, new in ((kept_mean, mean), (kept_variance, variance)):
+                    kept.value = _MOMENTUM * kept.value + (1 - _MOMENTUM) * new
+        scale *= jax.lax.rsqrt(variance + 1e-5)
+        return settled(scale), settled(bias - mean * scale)
+
+
+def _sums(y: jax.Array) -> jax.Array:
+    """Each image's means of `y` and of its square, as `[n, 2, filters]`."""
+    values = _widened(y).reshape(len(y), -1, y.shape[-1])
+    return settled(jnp.stack([values.sum(1), jnp.square(values).sum(1)], 1)) / values.shape[1]
+
+
+def _from_patches(
+    x: jax.Array, kernel: jax.Array, geometry: Geometry
+) -> tuple[jax.Array, jax.Array]:
+    """The mean and variance of a convolution, from the covariance of what it reads."""
+    weights = _widened(kernel).reshape(-1, kernel.shape[-1])
+    copying = jnp.eye(len(weights), dtype=weights.dtype).reshape(*kernel.shape[:-1], -1)
+    with jax.default_matmul_precision("highest"):
+        patches = convolve(_widened(x), copying, geometry).reshape(-1, len(weights))
+        patches -= (mean := patches.mean(0))
+        covariance = patches.T @ patches / len(patches)
+    # As sums, these fuse with what reads them.
+    pairs = covariance[..., None] * weights * weights[:, None]
+    return (mean[:, None] * weights).sum(0), pairs.sum((0, 1))
+
+
+def _widened(x: jax.Array) -> jax.Array:
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
 def check_images(model: nn.Module, x: jax.Array, pool: Pool) -> None:

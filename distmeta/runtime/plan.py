@@ -125,7 +125,10 @@ class Plan:
         same = "hosts", "device", "mesh", "target"
         if not topology or any(topology.get(name) != self.topology[name] for name in same):
             return None
-        return self.changed(Forms(**topology["forms"]), max(topology["chunk"].values()))
+        forms = Forms(**topology["forms"])
+        if not self.feed.keeps_examples:  # These may be other data, and more of them.
+            forms |= Forms(data_on_device=False)
+        return self.changed(forms, max(topology["chunk"].values()))
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:

@@ -110,14 +110,14 @@ def test_pooling_matches_the_stock_one(shape):
 
 
 @pytest.mark.parametrize("axes", [(0, 0), (0, None), (None, 0)])
-def test_the_dense_product_matches_the_stock_one_through_an_inner_step(axes):
+@pytest.mark.parametrize("shapes", [[(3, 5), (5, 2)], [(20, 2), (2, 5)], [(20, 9), (9, 2)]])
+def test_the_dense_product_matches_the_stock_one_through_an_inner_step(axes, shapes):
     def stepped(multiply, x, kernel):
         gradient = jax.grad(lambda kernel: jnp.sin(multiply(x, kernel)).sum())(kernel)
         return multiply(x, kernel - 0.1 * gradient)
 
     x, kernel = (
-        normal(*(4,) * (axis == 0), *shape)
-        for axis, shape in zip(axes, [(3, 5), (5, 2)], strict=True)
+        0.5 * normal(*(4,) * (axis == 0), *shape) for axis, shape in zip(axes, shapes, strict=True)
     )
     fast, stock = (jax.vmap(functools.partial(stepped, f), axes) for f in (product, jnp.matmul))
     assert_close(derivatives(fast, x, kernel), derivatives(stock, x, kernel), 1e-4)

@@ -12,10 +12,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from distmeta.gradients.unrolled import unroll
+from distmeta.kernels import gathers
 from distmeta.kernels.convolution import centred, convolve
 from distmeta.kernels.geometry import Geometry
 from distmeta.kernels.pooling import max_pool
-from distmeta.models.conv_block import Statistics
+from distmeta.models.conv_block import ConvBlock, Statistics
 from distmeta.models.forward import forward
 from tests.kernels.derivatives import derivatives, normal, path, stock_convolve
 from tests.toys import assert_close
@@ -61,6 +62,48 @@ def test_products_match_the_native_convolution(platform, layer):
     assert_close(found, derivatives(geometry.native, *arrays), 1e-10)
 
 
+@pytest.mark.parametrize(
+    ("size", "window", "filters", "stride", "is_native"),
+    [
+        ((50,), (33,), 3, 1, False),
+        ((3, 61), (2, 41), 2, 2, False),
+        ((6, 7), (5, 5), 32, 2, True),
+        ((20,), (17,), 40, 1, True),
+    ],
+)
+def test_long_windows_match_on_a_cpu(size, window, filters, stride, is_native, monkeypatch):
+    monkeypatch.setattr(gathers, "_GROUP_VALUES", 500)
+    axes = len(size)
+    geometry = Geometry((stride,) * axes, ((2, 5),) * axes, (1,) * axes)
+    layer = functools.partial(convolve, geometry=geometry)
+    x, kernel = wide(2, 3, *size, 2), 0.1 * wide(2, *window, 2, filters)
+    with path("cpu"):
+        text = jax.jit(layer).lower(x[0], kernel[0]).as_text()
+        assert ("stablehlo.convolution" in text) == is_native
+        found = derivatives(layer, x[0], kernel[0]), derivatives(jax.vmap(layer), x, kernel)
+    native = geometry.native
+    expected = derivatives(native, x[0], kernel[0]), derivatives(jax.vmap(native), x, kernel)
+    assert_close(found, expected, 1e-10)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+@pytest.mark.parametrize("pool", ["max", "stride"])
+@pytest.mark.parametrize("filters", [4, 27])  # With 27, the statistics come from the patches.
+def test_a_block_is_a_convolution_then_batch_norm_then_pooling(platform, pool, filters):
+    def block(x, kernel, scale, bias):
+        params = {"kernel": kernel, "scale": scale, "bias": bias}
+        return ConvBlock(filters, pool).apply({"params": params}, x, Statistics(rows=2))
+
+    def stock(x, kernel, scale, bias):
+        y = stock_convolve(x, kernel, 1 if pool == "max" else 2)
+        y = (y - y[:2].mean((0, 1, 2))) / jnp.sqrt(y[:2].var((0, 1, 2)) + 1e-5) * scale + bias
+        return corner_pool(y) if pool == "max" else y
+
+    arrays = 3 + wide(3, 6, 7, 1), wide(3, 3, 1, filters), *wide(2, filters)
+    with path(platform):
+        assert_close(derivatives(block, *arrays), derivatives(stock, *arrays), 1e-10)
+
+
 @pytest.mark.parametrize(("platform", "form"), FORMS)
 @pytest.mark.parametrize(("axes", "stride"), [((0, 0), 2), ((0, None), 1), ((None, 4), 1)])
 def test_vectorised_tasks_may_share_the_images_the_kernel_or_neither(platform, form, axes, stride):
@@ -83,8 +126,10 @@ def test_vectorised_tasks_may_share_the_images_the_kernel_or_neither(platform, f
 
 
 @pytest.mark.parametrize("steps", [1, 3, 12])
-@pytest.mark.parametrize("written_out", [False, True])
-def test_an_inner_loop_is_the_same_however_it_is_written(steps, written_out):
+@pytest.mark.parametrize(
+    ("platform", "written_out"), [("gpu", False), ("gpu", True), ("cpu", True)]
+)
+def test_an_inner_loop_is_the_same_however_it_is_written(steps, platform, written_out):
     def loss(w, x):
         return jnp.cos(x @ w).sum()
 
@@ -100,7 +145,7 @@ def test_an_inner_loop_is_the_same_however_it_is_written(steps, written_out):
         return w + seen
 
     arrays = wide(3), 0.1 * wide(2, 3)
-    with path("gpu", unroll=written_out):
+    with path(platform, unroll=written_out):
         assert ("scan" in str(jax.make_jaxpr(adapted)(*arrays))) == (steps > (1, 10)[written_out])
         assert_close(derivatives(adapted, *arrays), derivatives(by_hand, *arrays), 1e-10)
 
