@@ -122,5 +122,9 @@ def test_the_table_of_results_has_every_recipe_and_is_as_the_tool_writes_it():
 
 def test_links_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), (page, target)
+        for name, part in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists(), (page, name)
+            if part:
+                titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                assert part in [re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles], page

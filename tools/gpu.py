@@ -8,7 +8,7 @@ It installs nothing. The tests need pytest and hypothesis, and PyTorch is timed 
 import argparse
 import contextlib
 import importlib.util
-import multiprocessing
+import multiprocessing.pool
 import os
 import subprocess
 import sys
@@ -27,6 +27,7 @@ _TESTS = (
     "tests/runtime/test_tuning.py",
 )
 _TRAINING_SHARE = 0.3  # Of the time, kept for the last part.
+_TIMING_SECONDS = 15  # For one workload.
 
 
 def main(options: argparse.Namespace) -> bool:
@@ -38,20 +39,24 @@ def main(options: argparse.Namespace) -> bool:
     os.environ["DISTMETA_TEST_PLATFORM"] = os.environ["JAX_PLATFORMS"]
     target = "gpu" if options.rehearse else None
     libraries = ["distmeta", peers.JAX] + ["PyTorch"] * bool(importlib.util.find_spec("torch"))
-    jobs = [(label, library, target) for label in options.workloads for library in libraries]
+    jobs = [(label, library) for label in options.workloads for library in libraries]
 
     with contextlib.ExitStack() as stack:
         tests = [stack.enter_context(_started("pytest", "-q", name)) for name in _TESTS]
         spawn = multiprocessing.get_context("spawn")
         workers = {job: stack.enter_context(spawn.Pool(1)) for job in jobs}
-        pending = {job: worker.apply_async(forms.prepare, job) for job, worker in workers.items()}
-        compiling_end = timing_end - 2 * len(jobs)
+        compiling_end = timing_end - _TIMING_SECONDS * len(options.workloads)
+        last_start = compiling_end - (compiling_end - time.monotonic()) / 3
+        pending = {
+            job: worker.apply_async(forms.prepare, (*job, target, last_start))
+            for job, worker in workers.items()
+        }
         gradients = {job: _result(job, result, compiling_end) for job, result in pending.items()}
         passed = [_finished(process, compiling_end) for process in tests]
         for job in [job for job in jobs if not gradients[job]]:
             workers.pop(job).terminate()  # Nothing else may run while one is timed.
         rates = {
-            job: _result(job, worker.apply_async(forms.tasks_per_second, job), timing_end)
+            job: _result(job, worker.apply_async(forms.steps_per_second), timing_end)
             for job, worker in workers.items()
         }
     _print_tables(options.workloads, rates, gradients)
@@ -70,7 +75,7 @@ def _print_tables(labels: list[str], rates: dict, gradients: dict) -> None:
     exact = {job[0]: each["distmeta"] for job, each in gradients.items() if "distmeta" in each}
     for job, each in rates.items():
         for name, rate in each.items():
-            speeds[name][job[0]] = f"{float(f'{rate:.3g}'):,.8g}"
+            speeds[name][job[0]] = f"{float(f'{rate * WORKLOADS[job[0]].tasks:.3g}'):,.8g}"
             if job[0] in exact:
                 cosines[name][job[0]] = f"{forms.cosine(exact[job[0]], gradients[job][name]):.6f}"
     for title, table in (("Tasks per second", speeds), ("Cosine of the meta-gradient", cosines)):
@@ -98,7 +103,7 @@ def _finished(process: subprocess.Popen, end: float) -> bool:
         return False
 
 
-def _result(job: tuple, result: "multiprocessing.pool.AsyncResult", end: float) -> dict:
+def _result(job: tuple, result: multiprocessing.pool.AsyncResult, end: float) -> dict:
     try:
         return result.get(max(0, end - time.monotonic()))
     except Exception as error:  # One contender's failure must not cost the others' figures.

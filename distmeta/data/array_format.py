@@ -80,6 +80,11 @@ class ArrayFormat:
 
     def inputs(self, x: np.ndarray) -> np.ndarray:
         if not self.mean:
+            if x.dtype.kind in "iu" and x.dtype.itemsize > 4 and (x.astype(np.int32) != x).any():
+                raise InputError(
+                    f"The inputs are whole numbers from {x.min():,} to {x.max():,}, and a device "
+                    "holds only 32 bits of each. Scale them to floats, or number them from 0."
+                )
             return x.astype(np.float32) if x.dtype.kind == "f" else x
         x = self.windows(x)
         if x.shape[2] != len(self.mean):

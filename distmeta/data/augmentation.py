@@ -37,7 +37,7 @@ class Augmentation:
         if inputs.ndim != 4 or (self.jitter and inputs.dtype != np.uint8):
             raise InputError(
                 "Augmentation needs images [height, width, channels], and jitter needs them as "
-                f"uint8, but the inputs are {inputs.dtype}{list(inputs.shape[1:])}."
+                f"uint8, but the inputs are read as {inputs.dtype}{list(inputs.shape[1:])}."
             )
         if self.shift >= min(inputs.shape[1:3]):
             raise InputError(f"SHIFT is {self.shift}, which can move an image out of its frame.")

@@ -20,9 +20,17 @@ def protonet(model: nn.Module | Network) -> Learner:
 
     def fit(meta: Meta, problem: FewShotProblem, observe: Observe) -> Fit:
         assert problem.ways is not None
-        return Fit(nearest_prototype(problem.task.support_x, problem.task.support_y, problem.ways))
+        # Distances are expanded into products, which would cancel far from the origin.
+        features = problem.task.support_x
+        origin = jax.lax.stop_gradient(features.mean(0))
+        head = nearest_prototype(features - origin, problem.task.support_y, problem.ways)
+        return Fit((head, origin))
 
-    def apply(head: Head, features: jax.Array, *_: object, **__: object) -> jax.Array:
+    def apply(
+        fitted: tuple[Head, jax.Array], features: jax.Array, *_: object, **__: object
+    ) -> jax.Array:
+        head, origin = fitted
+        features = features - origin
         return head(features) - jnp.square(flat(features)).sum(1, keepdims=True)
 
     return Method(

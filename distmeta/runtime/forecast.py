@@ -34,7 +34,7 @@ def forecast(experiment: Experiment, chips: Chips | None, count: int | None = No
         capacity = plan.usable_bytes
     else:
         stand_ins, capacity = chips.stand_ins(), chips.memory_bytes
-        target: Any = experiment.target or chips.platform
+        target: Any = chips.platform
         experiment, is_real = dataclasses.replace(experiment, target=target), bool(stand_ins)
         plan = make_plan(experiment, stand_ins or _at_hand(chips.devices), chips.usable_bytes)
     # Autotuning would run kernels.
@@ -65,11 +65,11 @@ def forecast(experiment: Experiment, chips: Chips | None, count: int | None = No
 
 
 def _advice(step: fitting.Step, figures: dict[str, Any]) -> list[str]:
-    advice, rows = [], step.plan.mesh.devices.shape[0]
+    advice, slots = [], max(step.plan.slots.values(), key=lambda each: each.total / each.tasks)
     if figures["idle_share"] > 0.1:
         advice.append(
-            f"{figures['idle_share']:.0%} of the devices' work is padding. Make TASKS a multiple "
-            f"of {rows}, raise DEVICES_PER_TASK, or use fewer devices."
+            f"{figures['idle_share']:.0%} of the devices' work is padding. "
+            f"TASKS={slots.total} would fill them in the same time."
         )
     if figures["flops"] < _FLOPS_OF_A_WAIT:
         advice.append(

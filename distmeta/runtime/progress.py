@@ -52,7 +52,7 @@ class Progress:
         dropped = f"  skipped {self._skipped}" if self._skipped else ""
         flops, peak = self._flops / self._seconds, memory.peak_bytes()
         speed = f"{rate:,.{0 if rate >= 100 else 1}f} tasks/s"
-        speed += f"  {flops / 1e9:,.0f} GFLOP/s  {peak / 1e9:.1f} GB"
+        speed += f"  {flops / 1e9:,.{0 if flops >= 1e10 else 2}f} GFLOP/s  {peak / 1e9:.1f} GB"
         shown = brief({k: v for k, v in means.items() if not k.endswith(_ONLY_IN_FILES)})
         log.info("step %d/%d  %s%s  %s  %s left", step, steps, shown, dropped, speed, left)
         timing = {"tasks_per_second": rate, "input_wait": self._waited / self._seconds}

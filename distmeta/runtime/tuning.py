@@ -10,7 +10,8 @@ import logging
 import math
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -18,8 +19,9 @@ import numpy as np
 from etils import epath
 
 from distmeta.cache import cache_path
-from distmeta.errors import Preempted
+from distmeta.errors import InputError, Preempted
 from distmeta.runtime import fitting, hosts
+from distmeta.runtime.cores import usable_cores
 from distmeta.runtime.fitting import Step
 from distmeta.runtime.plan import Plan
 from distmeta.runtime.step import lower_steps
@@ -52,8 +54,7 @@ def chosen(
     if plan.target.platform == "cpu":
         return fitting.compiled(plan, lowered)
     path = epath.Path(cache_path("forms", f"{_shape_key(plan, lowered)}.json"))
-    cached = json.loads(path.read_text()) if path.exists() else None
-    for choice in hosts.exchange([recorded, cached])[0]:
+    for choice in hosts.exchange([recorded, _cached(plan, path)])[0]:
         if (known := plan.as_recorded(choice)) and (step := fitting.compiled(known)).fits:
             return step
     step = _quickest(plan, lowered, clock)
@@ -64,29 +65,47 @@ def chosen(
     return step
 
 
+def _cached(plan: Plan, path: epath.Path) -> dict[str, Any] | None:
+    """An entry that is missing, or of no use, only means timing again."""
+    with contextlib.suppress(
+        OSError, ValueError, LookupError, TypeError, AttributeError, InputError
+    ):
+        known = plan.as_recorded(json.loads(path.read_bytes()))
+        return known.topology if known else None
+    return None
+
+
 def _quickest(plan: Plan, lowered: jax.stages.Lowered, clock: hosts.Clock) -> Step:
+    log.info("Compiling and timing the forms of the step. Later runs of this shape skip this.")
+    programs = {plan.choices: lowered}
+
+    def lowered_of(other: Plan) -> jax.stages.Lowered:
+        if other.choices not in programs:
+            programs[other.choices] = lower_steps(other)
+        return programs[other.choices]
+
+    likely: dict[str, jax.stages.Lowered] = {}
+    for each in (plan, *map(plan.changed, CHANGES)):
+        likely.setdefault(_identity(each, lowered_of(each)), lowered_of(each))
+    _compile_ahead(likely.values(), clock)
     try:
         best = fitting.first_that_fits(plan, lowered)
     except jax.errors.JaxRuntimeError as error:
         _skip(plan, error)
-        best = fitting.first_that_fits(plan.changed(_TEXTBOOK))
+        textbook = plan.changed(_TEXTBOOK)
+        best = fitting.first_that_fits(textbook, lowered_of(textbook))
     if not best.fits:
         raise fitting.too_large(best)
-    log.info("Timing the forms of the step. Later runs of this shape reuse the choice.")
-    record, seen = seconds_a_step(best), {identity_of(best.plan, best.lowered)}
+    record, seen = seconds_a_step(best), {_identity(best.plan, best.lowered)}
 
     def wins(other: Plan, factor: float = _MARGIN) -> bool:
         nonlocal best, record
-        if clock.pulse().stop:
-            raise Preempted("Stopped before training. Run it again to go on.")
-        if other.topology == best.plan.topology:
-            return False
-        lowered = lower_steps(other)
-        if (identity := identity_of(other, lowered)) in seen:  # The model has no such layer, say.
+        _stop_if_asked(clock)
+        if (identity := _identity(other, lowered_of(other))) in seen:  # It has no such layer, say.
             return False
         seen.add(identity)
         try:
-            step = fitting.compiled(other, lowered)
+            step = fitting.compiled(other, lowered_of(other))
             if not step.fits or (seconds := seconds_a_step(step, record)) >= factor * record:
                 return False
         except jax.errors.JaxRuntimeError as error:
@@ -102,6 +121,23 @@ def _quickest(plan: Plan, lowered: jax.stages.Lowered, clock: hosts.Clock) -> St
     if plan.device.platform == "gpu":
         wins(best.plan.changed(Forms(repeatable=True)), _PRICE_OF_REPEATING)
     return best
+
+
+def _compile_ahead(programs: Iterable[jax.stages.Lowered], clock: hosts.Clock) -> None:
+    """Side by side. Each keeps its executable, and a failure shows when it is compiled again."""
+    with ThreadPoolExecutor(usable_cores()) as threads:
+        compiling = [threads.submit(program.compile) for program in programs]
+        try:
+            for each in compiling:
+                each.exception()
+                _stop_if_asked(clock)
+        finally:
+            threads.shutdown(cancel_futures=True)
+
+
+def _stop_if_asked(clock: hosts.Clock) -> None:
+    if clock.pulse().stop:
+        raise Preempted("Stopped before training. Run it again to go on.")
 
 
 def _skip(plan: Plan, error: Exception) -> None:
@@ -134,7 +170,7 @@ def seconds_a_step(step: Step, record: float = math.inf) -> float:
     return seconds
 
 
-def identity_of(plan: Plan, lowered: jax.stages.Lowered) -> str:
+def _identity(plan: Plan, lowered: jax.stages.Lowered) -> str:
     return _digest(lowered.as_text(), plan.compiler_options)
 
 

@@ -30,7 +30,7 @@ def test_arithmetic_and_idle_chips_are_as_counted_by_hand():
     later, first = 40 * 40 + 40, 40
     a_task = 2 * (7 * 3 * (9 * later + 4 * first) + 9 * (3 * later + 2 * first))
     assert plan["flops"] == pytest.approx(2 * a_task, rel=0.1)
-    assert ["padding" in plan["advice"][0], "slower" in plan["advice"][1]] == [True, True]
+    assert ["TASKS=128" in plan["advice"][0], "slower" in plan["advice"][1]] == [True, True]
 
 
 def test_a_job_that_does_not_fit_exits_2():

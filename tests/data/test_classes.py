@@ -73,3 +73,10 @@ def test_the_digest_follows_the_data_and_the_split():
 def test_impossible_requests_name_their_cause(change, message):
     with pytest.raises(InputError, match=message):
         from_arrays(**{"inputs": INPUTS, "labels": LABELS} | change)
+
+
+def test_whole_numbers_that_a_device_would_wrap_are_refused():
+    labels = np.arange(300) // 6
+    assert from_arrays(np.full((300, 2), 2**31 - 1), labels).name == "arrays"
+    with pytest.raises(InputError, match="only 32 bits"):
+        from_arrays(np.full((300, 2), 2**31), labels)

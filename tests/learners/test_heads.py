@@ -42,6 +42,16 @@ def test_protonet_gives_minus_the_squared_distances_for_any_classes_and_shots():
     assert not softmax(logits, 1)[:, 2].any()
 
 
+def test_protonet_keeps_its_precision_far_from_the_origin():
+    learner = distmeta.protonet(
+        nn.Sequential([nn.Dense(4, kernel_init=lambda _, s, t: np.eye(*s, dtype=t))])
+    )
+    x = (1e4 + np.random.default_rng(0).normal(size=(7, 4))).astype(np.float32)
+    task = distmeta.Episode(x[:3], np.arange(3), x[3:], np.zeros(4, int), np.arange(3))
+    logits = predictions(learner, first_meta(learner, task), task)
+    assert_close(logits, -np.square(x[3:, None] - x[:3]).sum(2), 1e-4)
+
+
 @pytest.mark.parametrize("shape", [(), (1,), (2, 3)])
 def test_r2d2_gives_outputs_of_the_targets_shape(shape):
     task = tasks.values()._replace(support_y=np.ones((6, *shape), "f"))

@@ -58,6 +58,11 @@ def test_the_quickest_is_chosen_recorded_and_reused_at_other_rates(tmp_path, tim
     distmeta.meta_train(experiment(learner=learner, seed=1), tmp_path / "second")
     assert (timed, topologies(tmp_path / "second")) == ([], [first])
 
+    (entry,) = tmp_path.glob("cache/forms/*")
+    entry.write_text(entry.read_text()[:20])
+    distmeta.meta_train(experiment(), tmp_path / "third")
+    assert (bool(timed), topologies(tmp_path / "third")) == (True, [first])
+
 
 def test_pins_hold_and_a_form_that_fails_is_left_out(tmp_path, timed, monkeypatch, caplog):
     def compiled(plan, *arguments, real=fitting.compiled):

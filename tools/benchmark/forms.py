@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -20,14 +21,21 @@ class Contender(NamedTuple):
     steps_per_second: Callable[[], float]
 
 
-def prepare(label: str, library: str, target: str | None) -> dict[str, Weights]:
-    """Compiles a library's contenders in this process, and gives their meta-gradients."""
-    return {name: each.gradient for name, each in _contenders(label, library, target).items()}
+_prepared: dict[str, Contender] = {}
 
 
-def tasks_per_second(label: str, library: str, target: str | None) -> dict[str, float]:
-    contenders, tasks = _contenders(label, library, target), WORKLOADS[label].tasks
-    return {name: tasks * each.steps_per_second() for name, each in contenders.items()}
+def prepare(label: str, library: str, target: str | None, last_start: float) -> dict[str, Weights]:
+    """Compiles a library's contenders in this process, and gives their meta-gradients.
+
+    No form is begun after the time `last_start`, so that a slow compiler leaves some figures.
+    """
+    is_ours = library == "distmeta"
+    _prepared.update(_ours(label, target, last_start) if is_ours else _peers(label, library))
+    return {name: each.gradient for name, each in _prepared.items()}
+
+
+def steps_per_second() -> dict[str, float]:
+    return {name: each.steps_per_second() for name, each in _prepared.items()}
 
 
 def cosine(a: Weights, b: Weights) -> float:
@@ -35,10 +43,7 @@ def cosine(a: Weights, b: Weights) -> float:
     return float(x @ y / np.linalg.norm(x) / np.linalg.norm(y))
 
 
-@functools.cache
-def _contenders(label: str, library: str, target: str | None) -> dict[str, Contender]:
-    if library == "distmeta":
-        return _ours(label, target)
+def _peers(label: str, library: str) -> dict[str, Contender]:
     if library == "PyTorch":
         name = "torch.func" if WORKLOADS[label].learner == "maml" else library
         return {library: _peer(label, name)}
@@ -60,7 +65,7 @@ def _peer(label: str, name: str) -> Contender:
     return Contender(gradient, functools.partial(peer.steps_per_second, built, [batch], _SECONDS))
 
 
-def _ours(label: str, target: str | None) -> dict[str, Contender]:
+def _ours(label: str, target: str | None, last_start: float) -> dict[str, Contender]:
     import jax
 
     from distmeta.runtime import fitting, tuning
@@ -74,7 +79,9 @@ def _ours(label: str, target: str | None) -> dict[str, Contender]:
         experiment = dataclasses.replace(experiment, target=target, **changes)
         return make_plan(experiment, jax.devices()[:1])
 
-    def contender(plan: Plan) -> Contender:
+    def contender(plan: Plan) -> Contender | None:
+        if time.monotonic() > last_start:
+            return None
         step = fitting.compiled(plan)
         gradient = ours.meta_gradient(step, initial_weights(workload))
         return Contender(gradient, lambda: 1 / tuning.seconds_a_step(step))
@@ -86,4 +93,5 @@ def _ours(label: str, target: str | None) -> dict[str, Contender]:
     plans["distmeta, TF32"] = planned(matmul_precision="high")
     plans["distmeta, bfloat16"] = planned("bfloat16")
     with ThreadPoolExecutor(_COMPILERS) as threads:
-        return dict(zip(plans, threads.map(contender, plans.values()), strict=True))
+        made = zip(plans, threads.map(contender, plans.values()), strict=True)
+        return {name: each for name, each in made if each}

@@ -42,14 +42,13 @@ def variants(names: list[str], workload: Workload, platform: str) -> Iterator[Va
 
 def tasks_per_second(variant: Variant, expected: Weights, seconds: float) -> float:
     """The peer must first find the expected meta-gradient."""
-    is_new, contender = not build.cache_info().currsize, build(variant)
+    is_new, contender = not _kept.cache_info().currsize, _kept(variant)
     batches = [random_batch(variant.workload, seed) for seed in range(4)]
     if is_new:
         peer.check_close(variant, contender.checked(contender.load(batches[0])), expected)
     return variant.workload.tasks * peer.steps_per_second(contender, batches, seconds)
 
 
-@functools.cache
 def build(variant: Variant) -> peer.Peer:
     name, workload, channels_last = variant
     weights = initial_weights(workload)
@@ -60,3 +59,6 @@ def build(variant: Variant) -> peer.Peer:
     from tools.benchmark import torch_peers
 
     return torch_peers.build(name, workload, weights, channels_last=channels_last)
+
+
+_kept = functools.cache(build)
