@@ -37,7 +37,7 @@ from distmeta.target import Forms, Target, using, usual
 # An accelerator's is only a start, which compiled memory and then timing may narrow.
 _CPU_CHUNK_VALUES, _CHUNK_VALUES = 2**16, 2**28
 # Inputs are sent to a device for many steps at a time, about this many bytes.
-_CPU_BLOCK_BYTES, _BLOCK_BYTES = 2**21, 2**24
+_BLOCK_BYTES = 2**24
 _MAX_BLOCK_STEPS = 500
 _MAX_THREADS = 8
 _DATA_SHARE = 1 / 4  # Of a device's memory, the most that a data set may take.
@@ -139,8 +139,7 @@ class Plan:
     def block_steps(self) -> int:
         sent = jax.tree.leaves(self.abstract_block(1).tasks)
         step_bytes = sum(x.size * x.dtype.itemsize for x in sent) // self.mesh.shape[TASKS]
-        budget = _CPU_BLOCK_BYTES if self.target.platform == "cpu" else _BLOCK_BYTES
-        return min(max(1, budget // (1 + step_bytes)), _MAX_BLOCK_STEPS)
+        return min(max(1, _BLOCK_BYTES // (1 + step_bytes)), _MAX_BLOCK_STEPS)
 
     def blocks(self, first: int) -> Generator[Block, None, None]:
         """The run's blocks from number `first` on, drawn ahead of their use. Close it when done."""
