@@ -13,8 +13,8 @@ from distmeta.runtime.mesh import WITHIN
 from distmeta.runtime.plan import make_plan
 from distmeta.runtime.step import arithmetic
 
-# A device does about this many while it waits for a small all-reduce between hosts: 100 GFLOP/s
-# for 3 ms on a CPU, or 10 TFLOP/s for 50 microseconds on an accelerator.
+# A rough guess at what a device could do while it waits for an all-reduce between hosts:
+# 100 GFLOP/s for 3 ms on a CPU, or 10 TFLOP/s for 50 microseconds on an accelerator.
 _FLOPS_OF_A_WAIT = 5e8
 
 
@@ -73,7 +73,7 @@ def _advice(step: fitting.Step, figures: dict[str, Any]) -> list[str]:
         )
     if figures["flops"] < _FLOPS_OF_A_WAIT:
         advice.append(
-            "A device's share of a step is shorter than an all-reduce between hosts, so more "
+            "A device's share of a step is tiny beside an all-reduce between hosts, so more "
             "hosts are likely to be slower. Stay on one, or raise TASKS."
         )
     return advice
