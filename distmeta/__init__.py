@@ -26,6 +26,7 @@ _HOMES = {
     "GaussianMixture": "learners.unsupervised.tasks",
     "Group": "optimizers.groups",
     "Groups": "optimizers.groups",
+    "HeldOut": "data.source",
     "Imitation": "learners.learned_optimizer.imitation",
     "InnerLoop": "learners.inner_loop",
     "InputError": "errors",

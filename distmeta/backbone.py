@@ -17,11 +17,11 @@ import safetensors.numpy
 from flax import linen as nn
 
 from distmeta import target
-from distmeta.checks import Count, check_fields
+from distmeta.checks import Side, check_fields
 from distmeta.data.decoding import Decoding
 from distmeta.data.image_format import ImageFormat
 from distmeta.data.rows import blocks
-from distmeta.errors import InputError
+from distmeta.errors import InputError, some
 from distmeta.learner import PyTree
 from distmeta.models import dinov2, resnet
 from distmeta.runtime.mesh import use_cpu_devices
@@ -45,11 +45,13 @@ class Backbone:
       name: On Hugging Face, or the path of a .safetensors file or of a folder that holds one.
       fine_tune_from: As `Network`'s. If it is None, the backbone is wholly frozen.
       image_size: By default, the one that it was published with.
+      as_plain: Run it as a plain ResNet, even if its config names another architecture.
     """
 
     name: str = "facebook/dinov2-small"
     fine_tune_from: str | None = None
-    image_size: Count | None = None
+    image_size: Side | None = None
+    as_plain: bool = False
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -88,6 +90,8 @@ class Backbone:
                 "files can run code, so convert them with safetensors.torch.save_file."
             ) from None
         weights = {name: x.astype(np.float32, copy=False) for name, x in weights.items()}
+        if "conv1.weight" in weights and not self.as_plain:
+            self._check_plain(weights)
         image = jax.ShapeDtypeStruct((1, *self._decoding.shape), jnp.float32)
         for convert in (convert for mark, convert in _FAMILIES.items() if mark in weights):
             with contextlib.suppress(KeyError):
@@ -96,6 +100,19 @@ class Backbone:
                 if jax.tree.map(np.shape, wanted) == jax.tree.map(np.shape, params):
                     return module, params
         raise InputError(f"BACKBONE {self.name!r} is not a plain ResNet or DINOv2, like {_KNOWN}.")
+
+    def _check_plain(self, weights: dict[str, np.ndarray]) -> None:
+        """An anti-aliased ResNet has the very arrays of a plain one, so only its config tells."""
+        architecture = self._config.get("architecture", "resnet0")
+        changes = self._config.get("model_args", {}).keys() - {"num_classes", "drop_rate"}
+        others = [name for name in weights if not re.fullmatch(resnet.ARRAYS, name)]
+        if not re.fullmatch(r"(wide_|tv_|gluon_)?resnet\d+(_2|_v1b)?", architecture):
+            others = [architecture]
+        if others := [*others, *sorted(changes)]:
+            raise InputError(
+                f"BACKBONE {self.name!r} is not a plain ResNet ({some(others)}), so its features "
+                f"would come out wrong. Use one like {_KNOWN}."
+            )
 
     def normalised(self, x: jax.Array) -> jax.Array:
         """From pixels in [0, 1]."""
@@ -131,7 +148,7 @@ class Backbone:
                 found = json.loads(self.files[name].read_bytes())
             except ValueError as error:
                 raise InputError(f"{self.files[name]} is not JSON: {error}.") from None
-            config |= found.get("pretrained_cfg", found)
+            config |= found | found.get("pretrained_cfg", {})
         return config
 
     @property

@@ -24,6 +24,13 @@ class Range(NamedTuple):
 
 Count = Annotated[int, Range(1, 2**31 - 1)]
 Natural = Annotated[int, Range(0, 2**31 - 1)]
+# Far beyond any real use, so that a slip of the finger is refused and does not hang.
+Shots = Annotated[int, Range(1, 10_000)]  # Of an episode: classes, or examples of each.
+Side = Annotated[int, Range(1, 2048)]  # Of an image.
+Batch = Annotated[int, Range(1, 2**20)]  # Tasks in a step.
+EpisodeCount = Annotated[int, Range(1, 10**8)]
+InnerSteps = Annotated[int, Range(0, 10**6)]
+EpisodeSteps = Annotated[int, Range(1, 10**6)]  # The same, where none is too few.
 Seed = Annotated[int, Range(0, 2**32 - 1)]
 Rate = Annotated[float, Range(0)]
 Positive = Annotated[float, Range(math.ulp(0))]

@@ -5,12 +5,15 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
+import jax
+import numpy as np
 import optax
 
-from distmeta.checks import Count, Rate, Seed, check_fields
+from distmeta.checks import Batch, Count, EpisodeCount, Rate, Seed, check_fields
+from distmeta.data.record import blank_episode
 from distmeta.data.source import Source
 from distmeta.errors import InputError
-from distmeta.learner import Learner
+from distmeta.learner import Learner, Meta
 from distmeta.runtime.periodic import Action, Every, as_every
 from distmeta.target import Forms, Platform
 from distmeta.warm_start import WarmStart
@@ -68,11 +71,11 @@ class Experiment:
     data: Source
     optimizer: optax.GradientTransformation | Mapping[str, optax.GradientTransformation]
     steps: Count
-    tasks: Count | Mapping[str, Count]
+    tasks: Batch | Mapping[str, Batch]
     seed: Seed = 0
     warm_start: WarmStart = dataclasses.field(default_factory=WarmStart)
     eval_every: Cadence = 1000
-    eval_episodes: Count = 1000
+    eval_episodes: EpisodeCount = 1000
     log_every: Cadence = 100
     checkpoint_every: Cadence = 1000
     keep_checkpoints: Count = 3
@@ -123,7 +126,16 @@ def digests(learner: Learner) -> dict[str, str]:
     return {k: x for k, x in _flatten("learner", learner.settings) if k.endswith(".sha256")}
 
 
-def check_digests(record: Mapping[str, Any], learner: Learner) -> None:
+def check_learner(record: Mapping[str, Any], learner: Learner, meta: Meta) -> None:
+    """Refuses one whose weights have the run's shapes, but would mean something else."""
+    if record.get("signature") and (signature := learner.signature):
+        saved = np.array(record["signature"], float)
+        now = np.asarray(jax.jit(lambda meta: signature(meta, blank_episode(record)))(meta))
+        if (abs(now - saved) > 1e-3 * np.nan_to_num(abs(saved)).max()).any():
+            raise InputError(
+                "This model computes something other than the one that the run was trained with. "
+                "Restore its code, its settings and any file that it reads."
+            )
     for name, digest in digests(learner).items():
         if record["digests"].get(name, digest) != digest:
             raise InputError(

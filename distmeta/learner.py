@@ -93,7 +93,7 @@ class Learner:
       evaluate: `(meta, task, key) -> metrics` on a held-out task. A metric is a scalar, or a
         vector with an entry for each inner step from step 0, the last being the score.
       curve_every: So many inner steps lie between two entries of such a vector.
-      untrained: Baselines by name. Each is like `evaluate`, and sees what `init` made.
+      untrained: Baselines by name. Each is like `evaluate`, and sees the run's first weights.
       baselines: `(meta, scorer) ->` the scores of other methods, by name.
       variants: Further tests, by name. They play no part in validation.
       frozen: `(meta.params, task) ->` a tree of booleans that marks what no objective updates.
@@ -106,6 +106,11 @@ class Learner:
         inputs. For tables it runs under `vmap`.
       predict: `(adapted, x) -> outputs`.
       protocol: How held-out tasks are scored, as results name it.
+      independent: No query's answer can depend on the others. If that is not known, it is tried.
+      signature: `(meta, task) ->` a few numbers that tell this model from another with the same
+        weights. It must use only the task's shapes.
+      warm_shared: `meta.shared` describes the weights, as running averages do, so a warm start
+        loads it. A count of steps, or any other progress of a run, starts afresh.
       settings: Plain values that must not change when a run is resumed.
       learned: Those of them that only give the first value of a meta-parameter.
       record: Plain values that are saved with the model, so that it can be used with no config.
@@ -128,6 +133,9 @@ class Learner:
     adapt: Callable[..., PyTree] | None = None
     predict: Callable[[PyTree, Any], jax.Array] | None = None
     protocol: str = "inductive"
+    independent: bool = False
+    signature: Callable[[Meta, PyTree], jax.Array] | None = None
+    warm_shared: bool = False
     settings: Mapping[str, object] = dataclasses.field(default_factory=dict)
     learned: Sequence[str] = ()
     record: Mapping[str, object] = dataclasses.field(default_factory=dict)

@@ -1,31 +1,32 @@
 """The held-out scores of a run's best checkpoint: `result.json`."""
 
 import contextlib
-import dataclasses
 import functools
-import json
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
 from etils import epath
 
-from distmeta.checks import Count, checked
+from distmeta.checks import EpisodeCount, checked
 from distmeta.data.addresses import first_step
-from distmeta.data.record import saved_format
-from distmeta.data.source import SPLITS, Source
-from distmeta.errors import InputError, some
-from distmeta.experiment import Experiment, check_digests
+from distmeta.data.source import Episode, Source
+from distmeta.errors import InputError
+from distmeta.experiment import Experiment, check_learner
+from distmeta.independence import mixes_queries
 from distmeta.learner import Evaluate, Learner, Meta, Scores
 from distmeta.named_arrays import sha256, unflatten
-from distmeta.runtime import hosts, run_directory
+from distmeta.runtime import earlier_run, hosts, run_directory
+from distmeta.runtime.checkpoint_format import Saved
 from distmeta.runtime.checkpoints import Checkpoints
-from distmeta.runtime.evaluation import Evaluator, by_source, final, interval, intervals
+from distmeta.runtime.evaluation import Evaluator
 from distmeta.runtime.mesh import to_devices
 from distmeta.runtime.plan import Plan, make_plan, one_task
 from distmeta.runtime.storage import read_lines, resolve, to_json, write_whole
+from distmeta.start import first_meta
+from distmeta.summaries import Tests, summarised
 
 _BASELINE_BATCH = 250
 
@@ -42,62 +43,30 @@ def evaluate(
     experiment: Experiment,
     workdir: epath.PathLike,
     split: Literal["train", "val", "test"] = "test",
-    episodes: Count | None = None,
+    episodes: EpisodeCount | None = None,
 ) -> Run:
     """Scores the checkpoint in `workdir` that validated best. Writes nothing."""
     path = resolve(workdir)
     with hosts.together():
         for attempt in run_directory.attempts(path)[-1:]:
-            record = json.loads((path / "data.json").read_bytes())
-            _check_split(attempt["data"], record["members"], experiment.data, split)
-            experiment = dataclasses.replace(
-                experiment, data=_as_in_training(experiment.data, record)
-            )
+            experiment = earlier_run.read_as_in(path, experiment)
+            earlier_run.check_data(path, experiment.data, split)
             _check_learned(attempt["settings"], experiment)
-            check_digests(record, experiment.learner)
     with (
         jax.default_matmul_precision(experiment.matmul_precision),
         contextlib.closing(hosts.Clock(experiment.stall_seconds)) as clock,
     ):
         plan = make_plan(experiment)
         plan = plan.as_recorded(run_directory.last_topology(path)) or plan
-        return score(plan, path, Checkpoints(path), Evaluator(plan), split, episodes, clock.pulse)
+        checkpoints = Checkpoints(path)
+        if best := checkpoints.best():
+            record = run_directory.read_record(path) | {"signature": checkpoints.signature(best[0])}
+            check_learner(record, experiment.learner, _meta_of(best[1], plan))
+        return score(plan, path, checkpoints, Evaluator(plan), split, episodes, clock.pulse)
 
 
-def _as_in_training(data: Source, record: dict[str, Any]) -> Source:
-    """Other data must be scaled as the model is used to, and not by a fit of its own."""
-    saved = saved_format(record)
-    if getattr(saved, "backbone_sha256", None) != getattr(data.format, "backbone_sha256", None):
-        raise InputError("BACKBONE must be the one that the run was trained with.")
-    if data.read_as and type(saved) is type(data.format) and saved != data.format:
-        return data.read_as(saved)
-    return data
-
-
-def _check_split(
-    trained_on: dict[str, Any], members: dict[str, list[str]] | None, data: Source, split: str
-) -> None:
-    if members and data.members:
-        used = {name for part in SPLITS[: SPLITS.index(split)] for name in members[part]}
-        if seen := sorted(used.intersection(data.members[split])):
-            raise InputError(
-                f"The {split} split now holds {some(seen)}, which the run has trained or validated "
-                "on. Use the same data, DATA_SEED and shares, or data with other names."
-            )
-        return
-
-    def parts(name: str, split: str | None) -> dict[str, str]:
-        """A mixture joins the names of its sources, and of their splits."""
-        return dict(zip(name.split("+"), (split or "none").split("+"), strict=False))
-
-    old, new = parts(trained_on["name"], trained_on["split"]), parts(data.name, data.split_name)
-    for name in sorted(old.keys() & new.keys()):
-        if old[name] != new[name]:
-            raise InputError(
-                f"The run was trained on the split {old[name]!r} of {name}, but that is now split "
-                f"by {new[name]!r}, so held-out classes may have been trained on. Use the same "
-                "DATA_SEED, shares and class lists."
-            )
+def _meta_of(saved: Saved, plan: Plan) -> Meta:
+    return unflatten(saved.arrays, plan.abstract_state.meta, "meta.")
 
 
 def _check_learned(trained_with: dict[str, str], experiment: Experiment) -> None:
@@ -124,42 +93,47 @@ def score(
     latest, best = checkpoints.latest(), checkpoints.best()
     if latest is None or best is None:
         raise InputError("The run has no intact checkpoint yet. Train it first.")
-    meta = unflatten(best[1].arrays, plan.abstract_state.meta, "meta.")
+    meta = _meta_of(best[1], plan)
     placed, learner = to_devices(meta, plan.abstract_state.meta), experiment.learner
     evaluator_of = functools.cache(functools.partial(Evaluator, plan))
 
-    def scorer(evaluate: Evaluate, meta: Meta | None, tuning: int | None = None) -> Scores:
-        where = ("val", tuning) if tuning else (split, episodes)
-        return evaluator_of(evaluate)(meta or plan.initial_meta(), *where, between_batches)
+    data = experiment.data
+    untrained = learner.untrained if data.against_untrained else {}
+    first = first_meta(plan, path) if untrained else None
+    if untrained and first is None:
+        log.warning("Leaving out %s, as WARM_START is gone.", ", ".join(untrained))
+
+    def tested(split: str) -> Tests:
+        def scorer(evaluate: Evaluate, meta: Meta | None, tuning: int | None = None) -> Scores:
+            where = ("val", tuning) if tuning else (split, episodes)
+            return evaluator_of(evaluate)(meta or plan.initial_meta(), *where, between_batches)
+
+        scores = evaluator(placed, split, episodes, between_batches)
+        baselines = {**learner.baselines(placed, scorer)}
+        baselines |= {name: scorer(each, first) for name, each in untrained.items() if first}
+        baselines |= _of_the_data(data, split, episodes, between_batches)
+        variants = {}
+        for number, (name, variant) in enumerate(learner.variants.items(), 1):
+            log.info("Testing %s, variant %d of %d.", name, number, len(learner.variants))
+            variants[name] = scorer(variant.evaluate, placed), variant.baselines(placed, scorer)
+        return scores, baselines, variants
 
     log.info("Scoring step %d on %s episodes, with any baselines.", best[0], split)
-    scores = evaluator(placed, split, episodes, between_batches)
-    baselines = {**learner.baselines(placed, scorer)}
-    if experiment.data.against_untrained:
-        baselines |= {name: scorer(each, None) for name, each in learner.untrained.items()}
-    baselines |= _of_the_data(experiment.data, split, episodes, between_batches)
-    variants = {}
-    for number, (name, variant) in enumerate(learner.variants.items(), 1):
-        log.info("Testing %s, variant %d of %d.", name, number, len(learner.variants))
-        variants[name] = _compared(
-            scorer(variant.evaluate, placed), variant.baselines(placed, scorer)
-        )
     last_params = {k: x for k, x in latest[1].arrays.items() if k.startswith("meta.params")}
+    with hosts.together():
+        own = _protocol(experiment, meta, split), _stability(learner, path)
+    protocol, stability = hosts.exchange(own)[0]
     result = {
         "step": best[0],
         "split": split,
         "episodes": episodes,
-        "protocol": learner.protocol,
-        "data": experiment.data.name,
-        "class_split": experiment.data.split_name,
-        **_compared(scores, baselines),
-        "by_source": {
-            part: {"episodes": len(next(iter(own.values()))), "metrics": intervals(own)}
-            for part, own in by_source(experiment.data, split, scores).items()
-        },
-        "variants": variants,
+        "protocol": protocol,
+        "data": data.name,
+        "class_split": data.split_name,
+        "forecast": data.record.get("forecast"),
+        **summarised(tested, data, split, episodes),
         "curve_every": learner.curve_every,
-        "stability": hosts.exchange(_stability(learner, path) if hosts.is_leader() else None)[0],
+        "stability": stability,
         "last_step": latest[0],
         "train_seconds": latest[1].train_seconds,
         "params_sha256": sha256(last_params),
@@ -167,22 +141,13 @@ def score(
     return Run(meta, result)
 
 
-def _compared(scores: Scores, baselines: Mapping[str, Scores]) -> dict[str, Any]:
-    def curves(scores: Scores) -> dict[str, list]:
-        return {name: list(map(interval, x.T)) for name, x in scores.items() if x.ndim > 1}
-
-    return {
-        "metrics": intervals(scores),
-        "by_inner_step": curves(scores),
-        "baselines": {name: intervals(each) for name, each in baselines.items()},
-        "gains": {
-            name: intervals({k: x - other[k] for k, x in final(scores).items() if k in other})
-            for name, other in zip(baselines, map(final, baselines.values()), strict=True)
-        },
-        "baselines_by_inner_step": {
-            name: found for name, each in baselines.items() if (found := curves(each))
-        },
-    }
+def _protocol(experiment: Experiment, meta: Meta, split: str) -> str:
+    """The one that really runs."""
+    learner, task = experiment.learner, one_task(experiment, split)
+    if learner.protocol == "inductive" and isinstance(task, Episode):
+        is_mixed = mixes_queries(learner, meta, task.support_x, task.support_y)
+        return "transductive" if is_mixed else "inductive"
+    return learner.protocol
 
 
 def _stability(learner: Learner, path: epath.Path) -> dict[str, float] | None:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax
 from etils import epath
@@ -12,7 +12,8 @@ from etils import epath
 from distmeta import results
 from distmeta.errors import Preempted
 from distmeta.experiment import Experiment
-from distmeta.named_arrays import named_arrays, unflatten
+from distmeta.learner import Meta
+from distmeta.named_arrays import named_arrays
 from distmeta.runtime import hosts, run_directory, signals, tuning
 from distmeta.runtime.checkpoint_format import Saved
 from distmeta.runtime.checkpoints import Checkpoints
@@ -20,14 +21,14 @@ from distmeta.runtime.evaluation import Evaluator, mean_scores
 from distmeta.runtime.mesh import to_devices, to_host
 from distmeta.runtime.metric_log import MetricLog
 from distmeta.runtime.periodic import ActionRunner, Trigger
-from distmeta.runtime.plan import Plan, make_plan
+from distmeta.runtime.plan import Plan
 from distmeta.runtime.progress import Progress, brief
 from distmeta.runtime.run_directory import NO_RECIPE, Recipe
 from distmeta.runtime.state import State
 from distmeta.runtime.step import lower_steps
 from distmeta.runtime.stepper import Stepper
-from distmeta.runtime.storage import resolve, to_json, write_whole
-from distmeta.warm_start import Loaded
+from distmeta.runtime.storage import resolve
+from distmeta.start import begin, planned
 
 log = logging.getLogger(__name__)
 
@@ -35,48 +36,65 @@ _PROFILED_STEPS = 5
 
 
 def meta_train(
-    experiment: Experiment, workdir: epath.PathLike, recipe: Recipe = NO_RECIPE
+    experiment: Experiment,
+    workdir: epath.PathLike,
+    recipe: Recipe = NO_RECIPE,
+    *,
+    continue_from: epath.PathLike | None = None,
 ) -> results.Run:
     """Trains, or resumes the run in `workdir`, then tests the checkpoint that validated best.
+
+    Args:
+      continue_from: A run whose last step a new `workdir` goes on from, under this experiment's
+        code and settings. That run stays as it is.
 
     Raises:
       InputError: The experiment is invalid, or `workdir` holds a different one.
       Preempted: SIGTERM or Ctrl-C stopped the run after saving it.
     """
+    run = train_phase(experiment, workdir, recipe, continue_from)
+    assert run is not None
+    return run
+
+
+def train_phase(
+    experiment: Experiment,
+    workdir: epath.PathLike,
+    recipe: Recipe,
+    continue_from: epath.PathLike | None,
+) -> results.Run | None:
+    """The same, but stops with no result where the recipe's schedules change their length."""
     path = resolve(workdir)
+    end, length = recipe.phases[0] if recipe.phases else (experiment.steps, experiment.steps)
     with contextlib.ExitStack() as stack:
         stack.enter_context(signals.deferred())
         stack.enter_context(jax.default_matmul_precision(experiment.matmul_precision))
         clock = stack.enter_context(contextlib.closing(hosts.Clock(experiment.stall_seconds)))
 
         # Whatever can be wrong with the input shows here, before anything is written or compiled.
+        origin = planned(experiment, path, continue_from)
         with hosts.together():
-            plan = make_plan(experiment)
-            lowered = lower_steps(plan)
-        warm = functools.cache(
-            lambda: experiment.warm_start.read(plan.abstract_state.meta, experiment.data)
-        )
-        if not run_directory.attempts(path):
-            warm()
-        stack.enter_context(run_directory.claimed(path, plan, recipe))
+            lowered = lower_steps(origin.plan)
+        stack.enter_context(run_directory.claimed(path, origin.plan, recipe))
         checkpoints = Checkpoints(path, experiment.keep_checkpoints)
         stack.callback(checkpoints.close)
         with hosts.together():
             checkpoints.clear_unfinished()
-        compiled = tuning.chosen(plan, lowered, run_directory.last_topology(path), clock)
-        plan = compiled.plan
-        state, train_seconds, saved_step = _restore(plan, checkpoints)
-        state = state or _initialise(plan, warm(), path)
+        compiled = tuning.chosen(origin.plan, lowered, run_directory.last_topology(path), clock)
+        plan, experiment = compiled.plan, compiled.plan.experiment
+        evaluator = Evaluator(plan)
+        state, train_seconds, saved_step = begin(
+            origin, compiled, path, recipe, checkpoints, evaluator, clock
+        )
         start = step = int(state.step)
         with hosts.together():
-            run_directory.record_attempt(path, plan, recipe, start)
             metric_log = stack.enter_context(contextlib.closing(MetricLog(path, start)))
         log.info("%s", plan)
 
         progress = Progress(experiment, train_seconds, int(state.skipped), compiled.flops())
+        sign = _signer(plan, recipe)
         stepper = Stepper(plan, compiled.checked(), start, clock, progress)
         stack.callback(stepper.close)
-        evaluator = Evaluator(plan)
         actions = [ActionRunner(action) for action in experiment.actions]
         log_due, save_due = Trigger(experiment.log_every), Trigger(experiment.checkpoint_every)
         validation_due, profile_due = Trigger(experiment.eval_every), Trigger(experiment.profile)
@@ -101,13 +119,13 @@ def meta_train(
             log.info("step %d validation  %s", step, brief(means))
             metric_log.write(step, "val", means)
             metric_log.check()
-            checkpoints.rank(step, experiment.learner.score(means))
+            checkpoints.rank(step, experiment.learner.score(means), sign(state.meta))
             return means
 
         pulse = clock.pulse()
         while True:
             step, now = stepper.step, pulse.now
-            done = step == experiment.steps
+            done = step == end
             if (log_due(step, now) or done) and step > start:
                 stepper.afterwards(functools.partial(log_training, step))
             scheduled = validation_due(step, now) and step > 0
@@ -128,7 +146,7 @@ def meta_train(
                     saved_step = step
                 stop_if_asked(pulse)
 
-                if scheduled or done:
+                if scheduled or (done and end in (length, experiment.steps)):
                     means = validate(state)
                     if scheduled and (hook := experiment.learner.after_validation):
                         meta, halt = hook(to_host(state.meta), step, means)
@@ -144,7 +162,7 @@ def meta_train(
 
             for trigger in triggers:
                 trigger.finished(step, now)
-            limit = min(trigger.next_step(step, experiment.steps) for trigger in triggers)
+            limit = min(trigger.next_step(step, end) for trigger in triggers)
             if profiling:
                 with _profiled(path / "profile", step):
                     state, pulse = stepper.advance(state, min(limit, step + _PROFILED_STEPS))
@@ -158,20 +176,35 @@ def meta_train(
             )
         finish_background_work()
         metric_log.upload()
+        if end < experiment.steps:
+            return None
         run = results.score(plan, path, checkpoints, evaluator, "test", None, stop_if_asked)
         with hosts.together():
             results.write(path, plan, run)
         return run
 
 
-def dry_run(experiment: Experiment, workdir: epath.PathLike, recipe: Recipe) -> Plan:
-    """Makes the checks that `meta_train` starts with, and writes nothing."""
-    path, plan = resolve(workdir), make_plan(experiment)
+def dry_run(
+    experiment: Experiment,
+    workdir: epath.PathLike,
+    recipe: Recipe,
+    continue_from: epath.PathLike | None = None,
+) -> Plan:
+    """Makes the checks of `meta_train` that need no compiling, and writes nothing."""
+    path = resolve(workdir)
+    plan = planned(experiment, path, continue_from).plan
     lower_steps(plan)
-    if not run_directory.attempts(path):
-        experiment.warm_start.read(plan.abstract_state.meta, experiment.data)
     run_directory.check_fits(path, plan, recipe)
     return plan
+
+
+def _signer(plan: Plan, recipe: Recipe) -> Callable[[Meta], list[float] | None]:
+    """A recipe without code of the user's says all about its model, and needs no signature."""
+    signature, task = plan.experiment.learner.signature, next(iter(plan.examples.values()))
+    if signature is None or not any(hosts.exchange(bool(not recipe.text or recipe.code()))):
+        return lambda meta: None
+    sign = jax.jit(lambda meta: signature(meta, task))
+    return lambda meta: to_host(sign(meta)).tolist()
 
 
 @contextlib.contextmanager
@@ -182,25 +215,3 @@ def _profiled(folder: epath.Path, step: int) -> Iterator[None]:
         "Traced from step %d into %s. To see it: pip install xprof; xprof --logdir %s",
         *(step, folder, shlex.quote(str(folder))),
     )
-
-
-def _initialise(plan: Plan, warm: Loaded | None, path: epath.Path) -> State:
-    if warm is None:
-        return plan.initial_state()
-    like = plan.abstract_state.meta
-    arrays = named_arrays(to_host(plan.initial_meta()), "meta.") | warm.arrays
-    with hosts.together():
-        if hosts.is_leader():
-            write_whole(path / "warm_start.json", to_json(warm.report, indent=2))
-    meta = jax.tree.unflatten(jax.tree.structure(like), arrays.values())
-    return plan.initial_state(to_devices(meta, like))
-
-
-def _restore(plan: Plan, checkpoints: Checkpoints) -> tuple[State | None, float, int | None]:
-    """The state, the seconds that went into it, and its step, if there is a checkpoint."""
-    if (latest := checkpoints.latest()) is None:
-        return None, 0.0, None
-    step, saved = latest
-    state = plan.placed(unflatten(saved.arrays, plan.abstract_portable()))
-    log.info("Resuming from step %d.", step)
-    return state, saved.train_seconds, step

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import shutil
 
@@ -92,3 +93,18 @@ def test_an_export_carries_its_backbone(start, command, folder_path, tmp_path):
     shutil.rmtree(run)
     found = distmeta.load(tmp_path / "export").adapt(support).predict(folder_path)
     assert pl.DataFrame.equals(found, expected)
+
+
+def test_a_resnet_with_a_plain_ones_arrays_is_told_by_its_config(tmp_path):
+    backbones.write(tmp_path / "model.safetensors", "basic")
+    for architecture, is_plain in {
+        "resnet18": True,
+        "resnetblur18": False,
+        "resnetaa50": False,
+    }.items():
+        config = {"architecture": architecture, "pretrained_cfg": {"tag": "a1"}}
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        with (
+            contextlib.nullcontext() if is_plain else pytest.raises(InputError, match=architecture)
+        ):
+            Backbone(str(tmp_path), image_size=32).encode(backbones.PIXELS)

@@ -156,7 +156,7 @@ def test_a_run_of_non_finite_steps_stops_with_advice(tmp_path):
             "inner.rate: was None, now 0.5",
         ),
         ({"data": distmeta.sinusoid(shots=6)}, "data.shots: was 5, now 6"),
-        ({"steps": 11}, "may only rise"),
+        ({"steps": 11}, "at step 12 already"),
         ({"optimizer": optax.sgd(0.1)}, "does not fit this model or optimizer"),
     ],
 )

@@ -1,6 +1,7 @@
 """The `distmeta` command. Each subcommand imports what it needs only when it runs."""
 
 import argparse
+import errno
 import gc
 import os
 import sys
@@ -28,6 +29,11 @@ def run(arguments: Sequence[str]) -> int:
         prefix = "" if isinstance(error, Preempted) else "error: "
         sys.stderr.write(f"distmeta: {prefix}{error.message}\n")  # In one piece, as hosts share it.
         return error.exit_status
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        sys.stderr.write(f"distmeta: error: {error}. Make room, and run the command again.\n")
+        return 1
     return 0
 
 

@@ -28,8 +28,10 @@ def run(options: argparse.Namespace) -> None:
     startup.start(options)
 
     from distmeta.config.load import load
+    from distmeta.config.sandbox import Sandbox
     from distmeta.results import evaluate
     from distmeta.runtime import hosts
+    from distmeta.runtime.run_directory import attempts
     from distmeta.runtime.storage import resolve, to_json
 
     path = resolve(options.workdir)
@@ -44,7 +46,10 @@ def run(options: argparse.Namespace) -> None:
             # Nothing is trained here, so the only inner steps that can be meant are evaluation's.
             overrides = [re.sub(_INNER_STEPS, "EVAL_INNER_STEPS", line) for line in overrides]
         files = [path / "config.gin", *map(recipes.find, options.fragments)]
-        experiment, _ = load(files, overrides, options.data, evaluating=True)
-    result = evaluate(experiment, path, options.split, options.episodes).result
+        sandbox = Sandbox(path / "config.gin")
+    with sandbox.entered():
+        with hosts.together():
+            experiment, _ = load(files, overrides, options.data, attempts(path), evaluating=True)
+        result = evaluate(experiment, path, options.split, options.episodes).result
     if hosts.is_leader():
         print(to_json(result, indent=2).rstrip() if options.json else summary(result))

@@ -1,25 +1,30 @@
 """The file that a command's --out names."""
 
+import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable
 from pathlib import Path
 
+from distmeta.cache import cache_path
 from distmeta.errors import InputError
 
 
-def checked_path(name: str, suffix: str, inputs: Sequence[Path] = ()) -> Path:
+def checked_path(name: str, suffix: str) -> Path:
     """Refuses, before any work is done, a path that is likely to be some other file's."""
     path = Path(os.path.abspath(os.path.expanduser(name)))
     if path.suffix.lower() != suffix or path.is_dir():
         raise InputError(f"--out must name a {suffix} file, but is {name}.")
-    if path.exists() and any(map(path.samefile, inputs)):
-        raise InputError(f"--out would overwrite the input {name}. Choose another name.")
-    # Among the inputs, only earlier answers may be replaced. Anything else may be the labels.
-    if path.exists() and any(path.resolve().is_relative_to(x.resolve()) for x in inputs):
-        with path.open("rb") as file:
-            if not file.readline().strip().endswith((b"probability", b"prediction")):
-                raise InputError(f"--out would overwrite {name}, among the inputs. Choose another.")
     return path
+
+
+def check_replaceable(path: Path, is_ours: Callable[[bytes], bool], what: str) -> None:
+    if path.exists() and (content := path.read_bytes()) and not is_ours(content):
+        raise InputError(f"--out would overwrite {path}, which is not {what}. Choose another name.")
+
+
+def receipt(content: bytes) -> Path:
+    """An empty file in the cache that says distmeta wrote this, and nobody has corrected it."""
+    return cache_path("written", hashlib.sha256(content).hexdigest()[:32])
 
 
 def write(path: Path, text: str) -> None:

@@ -31,6 +31,7 @@ def run(options: argparse.Namespace) -> None:
     startup.start_alone()
 
     from distmeta.config.load import load
+    from distmeta.config.sandbox import for_recipes
     from distmeta.runtime import fitting
     from distmeta.runtime.chips import Chips
     from distmeta.runtime.forecast import forecast
@@ -41,8 +42,9 @@ def run(options: argparse.Namespace) -> None:
         if count > _MAX_DEVICES:
             raise InputError(f"A plan is for {_MAX_DEVICES:,} devices at most, not {count:,}.")
         use_cpu_devices(exactly=count)
-    experiment, _ = load(files, options.gin_param, options.data, None)
-    step, figures = forecast(experiment, chips, options.devices)
+    with for_recipes(files):
+        experiment, _ = load(files, options.gin_param, options.data)
+        step, figures = forecast(experiment, chips, options.devices)
     print(json.dumps(figures, indent=2) if options.json else _text(figures, step.plan.layout))
     if not step.fits:
         raise fitting.too_large(step)

@@ -12,6 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     out = output.checked_path(options.out, ".html")
+    output.check_replaceable(out, lambda x: b"<title>distmeta report</title>" in x, "a report")
 
     from distmeta.report.page import page
 

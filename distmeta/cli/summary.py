@@ -1,5 +1,6 @@
 """A result as a table for the terminal."""
 
+import math
 from typing import Any
 
 
@@ -7,8 +8,11 @@ def summary(result: dict[str, Any]) -> str:
     split = f" ({result['class_split']} split)" if result["class_split"] else ""
     lines = [
         f"{result['data']}{split}: {result['episodes']:,} {result['split']} episodes, "
-        f"{result['protocol']}, checkpoint of step {result['step']}, 95% intervals"
+        f"{result['protocol']}, checkpoint of step {result['step']}",
+        "95% intervals over {over}, from {count:,} of them".format(**result["interval"]),
     ]
+    if result["forecast"]:
+        lines.append(f"Forecasts: the queries follow the support, by {result['forecast']}")
     if curves := result["by_inner_step"]:
         lines.append("inner step" + "".join(f"{name:>22}" for name in curves))
         rows = list(zip(*curves.values(), strict=False))
@@ -31,6 +35,8 @@ def _each(metrics: dict[str, dict[str, float]]) -> str:
 
 
 def _interval(point: dict[str, float]) -> str:
+    if math.isnan(point["ci95"]):
+        return f"{point['mean']:.4g} (no interval)"
     if point["ci95"] <= 1e-6 * abs(point["mean"]):  # A tuned rate, say.
         return f"{point['mean']:.4g}"
     form = ".2e" if 0 < abs(point["mean"]) < 1e-3 else ".4f"  # A table's units may be tiny.

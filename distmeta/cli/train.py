@@ -1,6 +1,8 @@
 """Meta-train a recipe, or resume its run, and test the best checkpoint."""
 
 import argparse
+from pathlib import Path
+from typing import Any
 
 from distmeta.cli import startup
 from distmeta.cli.summary import summary
@@ -14,6 +16,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dry-run", action="store_true", help="check everything, print the config, write nothing"
     )
+    parser.add_argument(
+        "--continue-from",
+        metavar="DIR",
+        help="start a new run directory from the last step of this one, as after a fix",
+    )
     startup.add_arguments(parser)
 
 
@@ -23,28 +30,43 @@ def run(options: argparse.Namespace) -> None:
     with signals.deferred():
         startup.start(options, join_cluster=not options.dry_run)
 
-        from distmeta.config.load import load
-        from distmeta.runtime import hosts, run_directory
+        from distmeta.config.sandbox import for_recipes
+        from distmeta.runtime import hosts
         from distmeta.runtime.storage import resolve
-        from distmeta.train import dry_run, meta_train
+        from distmeta.train import dry_run, train_phase
 
-        path = resolve(options.workdir)
-        with hosts.together():
-            earlier = run_directory.attempts(path)
-            first_steps = earlier[0]["steps"] if earlier else None
-            experiment, recipe = load(files, options.gin_param, options.data, first_steps)
-        if options.dry_run:
-            plan = dry_run(experiment, path, recipe)
-            print(recipe.text, *(f"# {line}" for line in str(plan).splitlines()), sep="\n")
-            return
-        try:
-            result = meta_train(experiment, path, recipe).result
-        except Exception as error:
-            if hosts.several():
-                error.add_note("If another host has died, run the same command on all to resume.")
-            raise
+        path, done = resolve(options.workdir), None
+        with for_recipes(files):
+            while done is None:  # A saved config repeats each length that its run has had.
+                experiment, recipe = _load(files, options)
+                if options.dry_run:
+                    plan = dry_run(experiment, path, recipe, options.continue_from)
+                    print(recipe.text, *(f"# {line}" for line in str(plan).splitlines()), sep="\n")
+                    return
+                try:
+                    done = train_phase(experiment, path, recipe, options.continue_from)
+                except Exception as error:
+                    if hosts.several():
+                        error.add_note(
+                            "If another host has died, run the same command on all to resume."
+                        )
+                    raise
     if hosts.is_leader():
-        print(summary(result))
+        print(summary(done.result))
         for name in ("result.json", "adaptation.png"):
             if (path / name).exists():
                 print(f"Wrote {path / name}")
+
+
+def _load(files: list[Path], options: argparse.Namespace) -> tuple[Any, Any]:
+    from distmeta.config.load import load
+    from distmeta.runtime import hosts, run_directory
+    from distmeta.runtime.storage import resolve
+    from distmeta.start import origin_of
+
+    path = resolve(options.workdir)
+    with hosts.together(), signals.interrupting():
+        saved_step = run_directory.saved_step(origin_of(path, options.continue_from) or path)
+        return load(
+            files, options.gin_param, options.data, run_directory.attempts(path), saved_step
+        )

@@ -65,6 +65,42 @@ def imported_modules() -> list[str]:
     return [statement.module for statement in internals._IMPORTS]
 
 
+def is_registered(selector: str) -> bool:
+    return selector in internals._REGISTRY
+
+
+def blank_state(keeps: Callable[[str], bool]) -> dict[str, Any]:
+    """All of gin's globals, with no bindings and only the configurables of the modules kept."""
+    state: dict[str, Any] = {
+        "_REGISTRY": type(internals._REGISTRY)(), "_INVERSE_REGISTRY": {},
+        "_CONSTANTS": type(internals._CONSTANTS)(), "_SCOPE_MANAGER": internals._ScopeManager(),
+        "_CONFIG": {}, "_OPERATIVE_CONFIG": {}, "_SINGLETONS": {}, "_IMPORTS": set(),
+        "_FILE_READERS": [], "_LOCATION_PREFIXES": [""],
+        "_CONFIG_IS_LOCKED": False, "_INTERACTIVE_MODE": True,  # Names may be defined again.
+    }  # fmt: skip
+    for name, value in internals._CONSTANTS.items():
+        state["_CONSTANTS"][name] = value
+    copy_configurables(vars(internals), state, lambda selector, module: keeps(module))
+    return state
+
+
+def swap_state(state: dict[str, Any]) -> dict[str, Any]:
+    """Puts that in the place of gin's globals, and returns what they were."""
+    previous = {name: getattr(internals, name) for name in state}
+    vars(internals).update(state)
+    return previous
+
+
+def copy_configurables(
+    source: dict[str, Any], to: dict[str, Any], wanted: Callable[[str, str], bool]
+) -> None:
+    """Those that one state lacks, if their selector and their module are `wanted`."""
+    for selector, entry in list(source["_REGISTRY"].items()):
+        module = getattr(entry.wrapped, "__module__", None) or ""
+        if selector not in to["_REGISTRY"] and wanted(selector, module):
+            to["_REGISTRY"][selector] = to["_INVERSE_REGISTRY"][entry.wrapped] = entry
+
+
 def target(selector: str) -> Callable[..., Any]:
     return internals._REGISTRY[selector].wrapped
 
@@ -124,7 +160,7 @@ def uses(ignored: Collection[tuple[str, str]] = ()) -> list[Use]:
     The `ignored` parameters, each with its configurable's full name, are not followed.
     """
 
-    def walk(use: Use, path: tuple[Key, ...]) -> Iterator[Use]:
+    def walk(use: Use, path: tuple[Key, ...], ignored: Collection = ignored) -> Iterator[Use]:
         if use.origins()[-1] in path:
             raise InputError(f"{name_of(use.origins()[-1], '*')} is defined in terms of itself.")
         yield use
@@ -136,10 +172,10 @@ def uses(ignored: Collection[tuple[str, str]] = ()) -> list[Use]:
                 around = use.scopes if reference.evaluate or use.selector != MACRO else ()
                 scopes, selector = tuple(reference.scopes) or around, reference.config_key[1]
                 referred = Use(scopes, selector, use.is_fixed(parameter), reference.evaluate)
-                yield from walk(referred, (*path, use.origins()[-1]))
+                yield from walk(referred, (*path, use.origins()[-1]), ignored)
 
     found = list(walk(Use((), ROOT, fixed=True), ()))
-    seen = {use.selector for use in found}
+    seen = {use.selector for use in (walk(Use((), ROOT, True), (), ()) if ignored else found)}
     for scope, selector in table():
         if is_users(selector) and not scope and selector not in seen:
             found += walk(Use((), selector, fixed=True), ())

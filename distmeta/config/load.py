@@ -1,9 +1,10 @@
 """From recipes and overrides to an experiment."""
 
-import functools
+import contextlib
 import inspect
 import os
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import gin
@@ -11,7 +12,7 @@ import optax
 from etils import epath
 
 import distmeta
-from distmeta.config import bindings, parsing, validation
+from distmeta.config import bindings, modules, parsing, stretching, validation
 from distmeta.config.bindings import MACRO, ROOT
 from distmeta.errors import InputError
 from distmeta.experiment import Experiment, plain_repr
@@ -19,9 +20,9 @@ from distmeta.runtime.run_directory import Recipe
 
 # The public names that a recipe has no use for.
 _PYTHON_ONLY = {
-    "Addresses", "Episode", "Fit", "InputError", "Labelled", "Learner", "Meta", "Method",
-    "Objective", "OptimizerNetwork", "Outcome", "Preempted", "Source", "evaluate", "export",
-    "from_arrays", "load", "meta_train", "minimise",
+    "Addresses", "Episode", "Fit", "HeldOut", "InputError", "Labelled", "Learner", "Meta",
+    "Method", "Objective", "OptimizerNetwork", "Outcome", "Preempted", "Source", "evaluate",
+    "export", "from_arrays", "load", "meta_train", "minimise",
 }  # fmt: skip
 
 
@@ -29,7 +30,8 @@ def load(
     files: Sequence[epath.PathLike],
     overrides: Sequence[str] = (),
     data: str | None = None,
-    first_steps: int | None = None,
+    attempts: Sequence[Mapping[str, Any]] = (),
+    saved_step: int = 0,
     evaluating: bool = False,
 ) -> tuple[Experiment, Recipe]:
     """Parses, checks and builds a config. Later files override earlier ones.
@@ -38,13 +40,15 @@ def load(
       files: Paths of gin files.
       overrides: Gin bindings, applied last.
       data: A value for the macro DATA_PATH.
-      first_steps: The run's STEPS at its first launch, which its schedules keep.
+      attempts: The run's earlier ones.
+      saved_step: The step that it goes on from.
       evaluating: Refuse overrides that only training would use.
     """
     reset()
-    needed = sorted(
-        parsing.parse(files, overrides, _keep_training_sizes if evaluating else lambda: None)
-    )
+    loaded = set(sys.modules)
+    settings = parsing.parse(files, overrides, _keep_training_sizes if evaluating else lambda: None)
+    code = modules.collector(bindings.imported_modules(), loaded)
+    needed = sorted(settings - {stretching.PHASES})
     validation.check_used(needed)
     if evaluating:
         validation.check_used_in_evaluation(needed)
@@ -53,11 +57,17 @@ def load(
             raise InputError("This recipe reads no files, so it takes no --data.")
         gin.bind_parameter("%DATA_PATH", os.path.abspath(os.path.expanduser(data)))
     validation.check_values()
-    if first_steps is not None:
-        _keep_schedule_lengths(first_steps)
-    with parsing.explained("The config cannot be built", (TypeError, ValueError, RuntimeError)):
+    steps = stretching.Steps(attempts, saved_step)
+    with (
+        _unordered_like(attempts),
+        parsing.explained("The config cannot be built", (TypeError, ValueError, RuntimeError)),
+    ):
         experiment = _experiment()
-    return experiment, _recipe()
+    with steps.as_first_launched():
+        fixed, macros = _fixed_bindings()
+    with steps.as_written():
+        text = parsing.import_path_header() + bindings.operative_text()
+    return experiment, Recipe(text, fixed, macros, lambda: modules.zipped(code()), steps.phases)
 
 
 def reset() -> None:
@@ -78,8 +88,9 @@ def _experiment() -> Experiment:
     return experiment
 
 
-@functools.cache
 def _register() -> None:
+    if bindings.is_registered(ROOT):
+        return
     for name in sorted(set(distmeta.__all__) - _PYTHON_ONLY):
         gin.external_configurable(getattr(distmeta, name), name, module="distmeta")
     for module in (optax, optax.contrib):
@@ -90,16 +101,15 @@ def _register() -> None:
                 gin.external_configurable(function, name, module=module.__name__)
 
 
-def _keep_schedule_lengths(first_steps: int) -> None:
-    """Writes the first launch's value in place of %STEPS, except as the length of the run."""
-    steps = bindings.table()["", ROOT].get("steps")
-    if bindings.macro_name(steps) != "STEPS" or bindings.expand(steps) == first_steps:
-        return
-    for (key, parameter), value in bindings.snapshot().items():
-        if (key[1], parameter) != (ROOT, "steps"):
-            bindings.table()[key][parameter] = bindings.substitute(
-                value, lambda ref: first_steps if bindings.macro_name(ref) == "STEPS" else ref
-            )
+@contextlib.contextmanager
+def _unordered_like(attempts: Sequence[Mapping[str, Any]]) -> Iterator[None]:
+    """A run that draws rows at random, as the first release did, is not asked for dates."""
+    macro = bindings.table().get(("TIME_COLUMN", MACRO), {})
+    written = dict(macro)
+    if attempts and attempts[-1]["settings"].get("data.time_column") == "None":
+        macro |= {name: False for name, value in macro.items() if value is None}
+    yield
+    macro |= written
 
 
 def _keep_training_sizes() -> None:
@@ -109,7 +119,8 @@ def _keep_training_sizes() -> None:
             values["value"] = bindings.expand(values["value"])
 
 
-def _recipe() -> Recipe:
+def _fixed_bindings() -> tuple[dict[str, str], dict[str, str]]:
+    """As `Recipe` has them, and their macros."""
     fixed, macros = {}, {}
     for use in bindings.uses():
         if use.selector.startswith("gin."):
@@ -121,7 +132,7 @@ def _recipe() -> Recipe:
                 fixed[name] = plain_repr(bindings.substitute(bindings.expand(value), _spelled))
                 if macro := bindings.macro_name(value):
                     macros[name] = macro
-    return Recipe(parsing.import_path_header() + bindings.operative_text(), fixed, macros)
+    return fixed, macros
 
 
 def _spelled(reference: Any) -> str:

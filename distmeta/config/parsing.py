@@ -7,13 +7,12 @@ import re
 import sys
 import tokenize
 from collections.abc import Callable, Iterator, Sequence
-from importlib.machinery import PathFinder
 from typing import Any
 
 import gin
 from etils import epath
 
-from distmeta.config import bindings, recipes
+from distmeta.config import bindings, modules, recipes
 from distmeta.config.bindings import Setting
 from distmeta.errors import DistmetaError, InputError
 from distmeta.runtime.storage import is_remote
@@ -23,8 +22,6 @@ _PARSE_ERRORS = (
     RecursionError,
 )  # fmt: skip
 IMPORT_PATH = "# Import from: "
-
-_searched: set[str] = set()
 
 
 def parse(
@@ -43,8 +40,8 @@ def parse(
         before = bindings.snapshot()
         text = io.StringIO(epath.Path(path).read_bytes().decode("utf-8-sig"), newline=None)
         text.name = path
-        for folder in re.findall(f"^{IMPORT_PATH}(.+)$", text.getvalue(), re.MULTILINE):
-            _search(os.path.join(os.path.dirname(path), folder))
+        for folder in import_folders(text.getvalue(), path):
+            _search(folder)
         yield text
         if path.startswith(f"{recipes.FOLDER}{os.sep}"):
             shipped.update(_changed(before))
@@ -70,13 +67,14 @@ def parse(
 
 def import_path_header() -> str:
     """Comments by which a saved config finds the user's modules again, from any directory."""
-    tops = {module.partition(".")[0] for module in bindings.imported_modules()}
-    folders = [
-        f
-        for f in sorted(_searched)
-        if any(PathFinder.find_spec(top, [f]) for top in tops - {"gin"})
-    ]
+    folders = modules.folders(bindings.imported_modules())
     return "".join(f"{IMPORT_PATH}{folder}\n" for folder in folders)
+
+
+def import_folders(text: str, path: str) -> list[str]:
+    """Those that such comments name, in the config at `path`."""
+    folders = re.findall(f"^{IMPORT_PATH}(.+?)\r?$", text, re.MULTILINE)
+    return [os.path.join(os.path.dirname(path), folder) for folder in folders]
 
 
 @contextlib.contextmanager
@@ -93,7 +91,6 @@ def explained(what: str, errors: tuple[type[Exception], ...]) -> Iterator[None]:
 
 
 def _search(folder: str) -> None:
-    _searched.add(folder)
     gin.add_config_file_search_path(folder)
     if folder not in (*sys.path, str(recipes.FOLDER)) and not is_remote(folder):
         sys.path.append(folder)

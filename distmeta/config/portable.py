@@ -1,27 +1,37 @@
 """A run's config without its data: to build its learner, or to go into an export."""
 
+import dataclasses
 import re
-import shutil
 import sys
-from importlib.machinery import PathFinder
 from pathlib import Path
 
 import gin
 from etils import epath
 
-from distmeta.config import bindings, load, parsing
+from distmeta.config import bindings, load, modules, parsing
+from distmeta.config.sandbox import EXPORTED_CODE, Sandbox
+from distmeta.errors import InputError
 from distmeta.learner import Learner
+from distmeta.runtime.run_directory import CODE
 
-_CODE = "code"
 _LEARNED = "distmeta.load_optimizer"
 
 
 def learner_of(config: epath.Path, backbone: str | None) -> Learner:
     """Builds nothing else, so the data need not exist. `backbone` is where that lies now."""
+    sandbox = Sandbox(config)
+    with sandbox.entered():
+        learner = _built(config, backbone)
+    parts = "init", "adapt", "predict", "signature"
+    return dataclasses.replace(learner, **{x: sandbox.around(getattr(learner, x)) for x in parts})
+
+
+def _built(config: epath.Path, backbone: str | None) -> Learner:
     _parse(config)
     for scope, selector in list(bindings.table()):
         if selector == "distmeta.Backbone" and backbone:
             gin.bind_parameter((scope, selector, "name"), backbone)
+            gin.bind_parameter((scope, selector, "as_plain"), True)  # As it was in training.
         if selector == _LEARNED and (copy := config.parent / _optimizer_folder(scope)).exists():
             gin.bind_parameter((scope, selector, "model"), str(copy))
         if selector == "distmeta.Network":  # In use, no answer may depend on the other queries.
@@ -32,27 +42,33 @@ def learner_of(config: epath.Path, backbone: str | None) -> Learner:
 
 def portable_config(config: epath.Path, folder: Path) -> str:
     """Its text without this machine's paths. The user's modules are copied into `folder`."""
-    _parse(config)
+    with Sandbox(config).entered():
+        loaded = set(sys.modules)
+        _parse(config)
+        code = modules.collector(bindings.imported_modules(), loaded)()
+    if (config.parent / CODE).exists():  # That also has those which only a trace imports.
+        code = modules.unzipped((config.parent / CODE).read_bytes())
+    for name, content in code.items():
+        if not (copy := folder / EXPORTED_CODE / name).resolve().is_relative_to(folder.resolve()):
+            raise InputError(f"{config.parent / CODE} has an entry that points outside it: {name}.")
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.write_bytes(content)
     text = config.read_bytes().decode()
-    for place in re.findall(f"(?m)^{parsing.IMPORT_PATH}(.+)$", text):
-        for name in {module.partition(".")[0] for module in sys.modules} - {"distmeta", "gin"}:
-            spec = PathFinder.find_spec(name, [str(config.parent / place)])
-            if spec and spec.origin == getattr(sys.modules[name], "__file__", None):
-                source = Path(next(iter(spec.submodule_search_locations or [str(spec.origin)])))
-                for file in source.rglob("*.py") if source.is_dir() else [source]:
-                    copy = folder / _CODE / file.relative_to(source.parent)
-                    copy.parent.mkdir(parents=True, exist_ok=True)
-                    shutil.copyfile(file, copy)
     text = re.sub(f"(?m)^{parsing.IMPORT_PATH}.+\n", "", text)
     text = re.sub(
         r"(?m)^(DATA_PATH|WARM_START|LEARNED_OPTIMIZER) = (.*\\\n)?.*(\n +.*)*", r"\1 = None", text
     )
-    return f"{parsing.IMPORT_PATH}{_CODE}\n" * (folder / _CODE).exists() + text
+    return f"{parsing.IMPORT_PATH}{EXPORTED_CODE}\n" * bool(code) + text
 
 
 def learned_optimizers(config: epath.Path) -> dict[str, str]:
     """Where those that the learner uses lie, by the folder that each gets in an export."""
-    _parse(config)
+    with Sandbox(config).entered():
+        _parse(config)
+        return _learned_optimizers(config)
+
+
+def _learned_optimizers(config: epath.Path) -> dict[str, str]:
     uses = [
         use for use in bindings.uses([(bindings.ROOT, "optimizer")]) if use.selector == _LEARNED
     ]

@@ -17,6 +17,7 @@ _NAMES = {
     "inputs": ("x", "signals", "windows", "data"),
     "targets": ("y", "labels", "label"),
     "tasks": ("task", "tasks", "subject", "subjects", "subject_id", "session", "groups"),
+    "times": ("time", "times", "start", "starts"),
 }
 
 
@@ -24,10 +25,17 @@ class Arrays(NamedTuple):
     inputs: np.ndarray
     targets: np.ndarray | None = None
     tasks: np.ndarray | None = None
+    times: np.ndarray | None = None
 
 
-def read_arrays(data: Any, targets: Any = None, labelled: bool = True) -> Arrays:
-    """From the path of an `.npz` file, or from the inputs and targets themselves."""
+def read_arrays(
+    data: Any, targets: Any = None, labelled: bool = True, padded: bool = False
+) -> Arrays:
+    """From the path of an `.npz` file, or from the inputs and targets themselves.
+
+    Args:
+      padded: Let NaN pass, for `ArrayFormat.windows` to judge.
+    """
     if isinstance(data, str | os.PathLike):
         arrays = _load(os.fspath(existing(data)), labelled)
     elif targets is None and labelled:
@@ -37,16 +45,13 @@ def read_arrays(data: Any, targets: Any = None, labelled: bool = True) -> Arrays
     inputs = arrays.inputs
     if inputs.dtype.kind not in "biuf" or inputs.ndim < 1 or not inputs.size:
         raise InputError(f"The inputs must be numbers, but are {inputs.dtype}{list(inputs.shape)}.")
-    for name, array in zip(("target", "task"), arrays[1:], strict=True):
+    for name, array in zip(("target", "task"), arrays[1:3], strict=True):
         if array is not None and array.shape[:1] != inputs.shape[:1]:
             raise InputError(
                 f"There must be one {name} for each input, but the inputs have shape "
                 f"{inputs.shape} and the {name}s {array.shape}."
             )
-    if len(bad := np.flatnonzero(~np.isfinite(inputs).reshape(len(inputs), -1).all(1))):
-        raise InputError(
-            f"Input {some(bad.tolist())} holds NaN or infinity. Fill it in or drop it."
-        )
+    _refuse_gaps(np.isinf(inputs) if padded else ~np.isfinite(inputs))
     return arrays
 
 
@@ -71,12 +76,22 @@ class ArrayFormat:
     mean: Sequence[float] = ()  # Of each channel.
     scale: Sequence[float] = ()
     channels_first: bool = False
+    length: int | None = None  # Of the support's windows, when reading its queries.
 
     def windows(self, x: np.ndarray) -> np.ndarray:
-        """`[windows, time, channels]`."""
+        """`[windows, time, channels]`. One that ends early, in NaN, repeats to fill its row.
+
+        Zeros would dilute its features, and let a model go by its length.
+        """
         if x.ndim not in (2, 3):
             raise InputError(f"Signals must be [windows, time, channels], but are {list(x.shape)}.")
-        return x[..., None] if x.ndim == 2 else x.mT if self.channels_first else x
+        x = x[..., None] if x.ndim == 2 else x.mT if self.channels_first else x
+        if not (gaps := np.isnan(x)).any():
+            return x
+        lengths = x.shape[1] - gaps.all(2)[:, ::-1].argmin(1)
+        _refuse_gaps(gaps & (np.arange(x.shape[1]) < lengths[:, None])[..., None])
+        width = max(lengths.max(), self.length or (0 if np.ptp(lengths) == 0 else x.shape[1]))
+        return x[np.arange(len(x))[:, None], np.arange(width) % lengths[:, None]]
 
     def inputs(self, x: np.ndarray) -> np.ndarray:
         if not self.mean:
@@ -98,17 +113,26 @@ class ArrayFormat:
         return np.divide(scaled, np.array(self.scale, np.float32), out=scaled)
 
     def support(self, data: Any, targets: Any = None) -> Rows:
-        inputs, targets, tasks = read_arrays(data, targets)
-        return Rows(self.inputs(inputs), None, targets, _series(tasks))
+        inputs, targets, tasks, _ = read_arrays(data, targets, padded=bool(self.mean))
+        inputs = self.inputs(inputs)
+        own = dataclasses.replace(self, length=inputs.shape[1]) if self.mean else None
+        return Rows(inputs, None, targets, _series(tasks), format=own)
 
     def queries(self, data: Any) -> Iterator[Rows]:
         import polars as pl  # Training on arrays need not import it.
 
-        inputs, _, tasks = read_arrays(data, labelled=False)
+        inputs, _, tasks, _ = read_arrays(data, labelled=False, padded=bool(self.mean))
         columns = pl.DataFrame({"index": np.arange(len(inputs))})
         if tasks is not None:
             columns = columns.with_columns(task=_series(tasks))
         yield Rows(self.inputs(inputs), columns, tasks=_series(tasks))
+
+
+def _refuse_gaps(gaps: np.ndarray) -> None:
+    if len(bad := np.flatnonzero(gaps.reshape(len(gaps), -1).any(1))):
+        raise InputError(
+            f"Input {some(bad.tolist())} holds NaN or infinity. Fill it in or drop it."
+        )
 
 
 def _series(tasks: np.ndarray | None) -> Any:
@@ -133,6 +157,6 @@ def _load(path: str, labelled: bool) -> Arrays:
             return Arrays._make(None if key is None else file[key] for key in found)
         except (ValueError, zipfile.BadZipFile) as error:
             raise InputError(
-                f"Cannot read {path}: {error}. Save names with .astype(str), and windows of one "
-                "length."
+                f"Cannot read {path}: {error}. Save names with .astype(str), and pad short "
+                "windows with NaN."
             ) from None

@@ -8,7 +8,7 @@ import numpy as np
 
 from distmeta.checks import Seed, checked
 from distmeta.data.array_format import ArrayFormat, as_names, read_arrays
-from distmeta.data.classes import Examples, class_episodes
+from distmeta.data.classes import Examples, class_episodes, without_copies
 from distmeta.data.sampling import FIVE_WAY_ONE_SHOT, Sampling
 from distmeta.data.source import Source
 from distmeta.data.splits import Shares, split_by_seed
@@ -33,9 +33,10 @@ def from_arrays(
       rotate: Turn each class of an episode by a random multiple of 90 degrees.
       seed: Fixes the split and the evaluation episodes.
     """
-    inputs, labels, _ = read_arrays(inputs, labels)
+    inputs, labels, *_ = read_arrays(inputs, labels)
     inputs = np.ascontiguousarray(ArrayFormat().inputs(inputs))
     examples = Examples(as_names(labels), lambda: (inputs, hashlib.sha256(inputs.data).hexdigest()))
-    split = split_by_seed(examples.labels, shares, seed)
+    names, contents = without_copies(inputs, examples.labels)
+    split = split_by_seed(names, shares, seed)
     source = class_episodes("arrays", examples, split, sampling, rotate=rotate, seed=seed)
-    return dataclasses.replace(source, against_untrained=True)
+    return dataclasses.replace(source, contents=contents, against_untrained=True)

@@ -80,10 +80,10 @@ class Augmentation:
 
 
 def turned(x: Any, turns: Any) -> Any:
-    """Rotates the images `[tasks, ways, examples, ...]` by `[tasks, ways]` quarter turns."""
+    """Rotates the images `[tasks, examples, ...]` by `[tasks, examples]` quarter turns."""
     xp, turns = x.__array_namespace__(), turns.reshape(*turns.shape, *[1] * (x.ndim - 2))
     for quarters in (1, 2):
-        x = xp.where(turns & quarters > 0, xp.rot90(x, quarters, axes=(3, 4)), x)
+        x = xp.where(turns & quarters > 0, xp.rot90(x, quarters, axes=(2, 3)), x)
     return x
 
 

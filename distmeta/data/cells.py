@@ -14,9 +14,12 @@ Kind = Literal["number", "time", "text"]
 
 # In a column of text these are ordinary words: NA may be North America.
 _MISSING = r"(?i)^(n/?a|nan|nat|null|none|\?|\.|-+|#[a-z/0]+[!?]?)$"
-_ISO_DATE = r"^\d{4}-\d\d-\d\d"
+_YEAR_FIRST = r"^(\d{4})[./-](\d\d?)[./-](\d\d?)($|[ T])"
+_MONTH = r"^(\d{4}-(0[1-9]|1[0-2]))$"
+_COMPACT_DATE = r"^(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])$"
+_YEAR_LAST = r"^(\d\d?)[./-](\d\d?)[./-](\d{4})($|[ T])"
 _OTHER_DATE = (
-    r"^(\d{1,2}[./-]\d{1,2}[./-]\d{2,4}|\d{4}[./]\d{1,2}[./]\d{1,2}"
+    r"^(\d{1,2}[./-]\d{1,2}[./-]\d{2,4}"
     r"|(\d{1,2}\.?[ -]\pL{3,9}\.?|\pL{3,9} \d{1,2},)[ -]\d{2,4})( |$)"
 )
 _NO_LABEL = r"^(NA|#?N/A|NaN|nan|NULL|null|\?)$"  # As R, pandas and spreadsheets write a gap.
@@ -26,16 +29,16 @@ _FEW = 20  # So many distinct texts are categories, even if they begin with digi
 
 def kind_of(sheet: Sheet, name: str) -> Kind:
     """What most of a column's cells are. Reading it then names any cell that is not."""
-    column = sheet.cells[name]
+    column = sheet.column(name)
     if column.dtype.is_numeric():
         return "number"
-    if column.dtype in (pl.Date, pl.Datetime):
+    if holds_times(sheet, name):
         return "time"
     sample = _present(_sample(text(sheet, name))).drop_nulls()
     plain = _undecorated(sample)
     if not len(sample) or _most(_are_numbers(plain)):
         return "number"
-    if _most(sample.str.contains(_ISO_DATE)):
+    if _most(sample.str.contains(_MONTH)) and sample.n_unique() > _FEW:
         return "time"
     is_date = _most(sample.str.contains(_OTHER_DATE))
     if is_date or (_most(plain.str.contains(r"^[<>≤≥~+-]*\d")) and sample.n_unique() > _FEW):
@@ -46,8 +49,21 @@ def kind_of(sheet: Sheet, name: str) -> Kind:
     return "text"
 
 
+def holds_times(sheet: Sheet, name: str, any_form: bool = False) -> bool:
+    """With `any_form`, also if they are written as numbers, or in a way that cannot be read."""
+    column = sheet.column(name)
+    if any_form and (column.dtype.is_integer() or column.dtype == pl.String):
+        sample = _sample(column).cast(pl.String)
+        if len(sample) and sample.str.contains(_COMPACT_DATE).all():
+            return True
+    if column.dtype != pl.String:
+        return column.dtype in (pl.Date, pl.Datetime)
+    forms = "|".join([_YEAR_FIRST, _YEAR_LAST, *[_OTHER_DATE, _MONTH] * any_form])
+    return _most(_present(_sample(column)).drop_nulls().str.contains(forms))
+
+
 def text(sheet: Sheet, name: str) -> pl.Series:
-    column = sheet.cells[name]
+    column = sheet.column(name)
     if column.dtype.is_nested() or column.dtype in (pl.Binary, pl.Object, pl.Duration):
         raise InputError(f"The column {name!r} holds {column.dtype}. Name it in DROP_COLUMNS.")
     if column.dtype.is_float():  # Whole numbers become floats in a column that has a gap.
@@ -57,7 +73,16 @@ def text(sheet: Sheet, name: str) -> pl.Series:
 
 def labels(sheet: Sheet, name: str, are_tasks: bool = False) -> pl.Series:
     """Names of classes or tasks. 1.0 is 1, and NA is missing, though not among named tasks."""
-    names = text(sheet, name).str.replace(r"^(-?\d+)[.,]0+$", "${1}")
+    names = text(sheet, name)
+    if are_tasks:  # There 1,000 is a thousand, and 1.000 may be.
+        is_grouped = names.str.contains(r"^[1-9]\d{0,2}(,\d{3})+$").fill_null(False)
+        names = (
+            names.str.replace_all(",", "").zip_with(is_grouped, names)
+            if is_grouped.any()
+            else names
+        )
+    zeros = r"^(-?\d+)[.,](00?|0{4,})$" if are_tasks else r"^(-?\d+)[.,]0+$"
+    names = names.str.replace(zeros, "${1}")
     if are_tasks and not _most(_sample(names).str.contains(r"^\d+$")):
         return names
     return pl.select(pl.when(~names.str.contains(_NO_LABEL)).then(names)).to_series()
@@ -69,7 +94,7 @@ def values(sheet: Sheet, name: str, kind: Kind, decimal: Decimal | None) -> np.n
     Args:
       decimal: The file's decimal mark, for a column whose own cells do not show it.
     """
-    column = sheet.cells[name]
+    column = sheet.column(name)
     if kind == "time":
         numbers = _days(sheet, name)
     elif column.dtype.is_numeric():
@@ -81,17 +106,33 @@ def values(sheet: Sheet, name: str, kind: Kind, decimal: Decimal | None) -> np.n
     return numbers.to_numpy()
 
 
-def decimal_mark(sheet: Sheet, numeric: Iterable[str]) -> Decimal | None:
-    """The one that those columns show, or else the one that the separator implies, if any."""
+def decimal_mark(
+    sheet: Sheet, numeric: Iterable[str], trained: tuple[str | None, Decimal | None] | None = None
+) -> Decimal | None:
+    """The one that those columns show or, where that is safe, the one to expect.
+
+    Args:
+      trained: The separator and the mark of the table that a model was trained on.
+    """
     columns = [
-        _sample(sheet.cells[name]) for name in numeric if sheet.cells[name].dtype == pl.String
+        _sample(sheet.column(name)) for name in numeric if sheet.column(name).dtype == pl.String
     ]
-    shown = _shown(pl.concat(columns).head(10**6)) if columns else None
-    return shown or (None if sheet.separator in (";", "\t") else ".")
+    sample = pl.concat([pl.Series(dtype=pl.String), *columns]).head(10**6)
+    if shown := _shown(sample):
+        return shown
+    separator, mark = trained or (None, None)
+    if sheet.separator not in (",", None):
+        return mark if sheet.separator == separator else None
+    if mark != ",":
+        return "."
+    # Some spreadsheets quote decimal commas, but most files with this separator have points.
+    if sample.str.contains(",").any():
+        return "," if sheet.separator == separator else None
+    return None if sheet.separator == separator else "."
 
 
 def _numbers(sheet: Sheet, name: str, decimal: Decimal | None) -> pl.Series:
-    cells = sheet.cells[name].cast(pl.String)
+    cells = sheet.column(name).cast(pl.String)
     quick = cells.cast(pl.Float64, strict=False)
     if decimal == "." and quick.null_count() == cells.null_count():
         return quick
@@ -101,8 +142,8 @@ def _numbers(sheet: Sheet, name: str, decimal: Decimal | None) -> pl.Series:
         row = doubtful.arg_max() or 0
         raise InputError(
             f"Row {sheet.lines[row]} of {sheet.name} has {cells[row]!r} for {name!r}, which may "
-            "have decimals or thousands. Save the table with commas between its cells, or train "
-            """with the decimal mark named, as in -p 'DECIMAL=","'."""
+            "have decimals or thousands. Save it with another number of decimals, or name the "
+            """decimal mark in training, as in -p 'DECIMAL=","'."""
         )
     mark = mark or "."
     if (wrong := ~plain.str.contains(_number(mark))).any():
@@ -113,26 +154,48 @@ def _numbers(sheet: Sheet, name: str, decimal: Decimal | None) -> pl.Series:
 
 
 def _days(sheet: Sheet, name: str) -> pl.Series:
-    times = sheet.cells[name]
-    if times.dtype not in (pl.Date, pl.Datetime):
-        cells = _present(text(sheet, name))
-        # One form for all, since polars would take its format from the first cell.
-        full = (
-            cells.str.replace(r"^(.{10})$", "${1}T00:00")
-            .str.replace(r"^(.{10}) (\d:)", "${1}T0${2}")
-            .str.replace(r"^(.{10})[ T](\d\d:\d\d)($|[^:])", "${1}T${2}:00${3}")
-            .str.replace(r"^(.{10})[ T]([\d:.]+)Z?$", "${1}T${2}+00:00")
-        )
-        times = full.str.to_datetime("%+", time_unit="us", strict=False)
-        if (wrong := times.is_null() & cells.is_not_null()).any():
-            _refuse(sheet, name, wrong, "a time like 2030-12-31 or 2030-12-31 23:59")
+    if (times := sheet.column(name)).dtype in (pl.Date, pl.Datetime):
+        return times.dt.epoch("ms") / 86_400_000
+    cells = _present(text(sheet, name))
+    readings = [_times(cells, "${3}-${2}-${1}${4}")]
+    # With dots the day comes first. With slashes only a number above 12 tells.
+    if cells.str.contains(r"^\d\d?[/-]").any():
+        readings.append(_times(cells, "${3}-${1}-${2}${4}"))
+    times, *others = sorted(readings, key=pl.Series.null_count)
+    if (wrong := times.is_null() & cells.is_not_null()).any():
+        _refuse(sheet, name, wrong, "a time like 2030-12-31 or 2030-12-31 23:59")
+    for other in others:
+        if other.null_count() == times.null_count() and (differs := other != times).any():
+            row = differs.arg_max() or 0
+            raise InputError(
+                f"Row {sheet.lines[row]} of {sheet.name} has {cells[row]!r} for {name!r}, and no "
+                "row shows whether the day or the month comes first. Write dates as YYYY-MM-DD."
+            )
     return times.dt.epoch("ms") / 86_400_000
+
+
+def _times(cells: pl.Series, year_last: str) -> pl.Series:
+    """In one form for all, since polars would take its format from the first cell."""
+    if not cells.str.contains(r"^\d{4}-\d\d-\d\d").all():
+        cells = (
+            cells.str.replace(_MONTH, "${1}-01")
+            .str.replace(_YEAR_LAST, year_last)
+            .str.replace(_YEAR_FIRST, "${1}-0${2}-0${3}${4}")
+            .str.replace(r"^(\d{4})-0?(\d\d)-0?(\d\d)($|[ T])", "${1}-${2}-${3}${4}")
+        )
+    full = (
+        cells.str.replace(r"^(.{10})$", "${1}T00:00")
+        .str.replace(r"^(.{10}) (\d:)", "${1}T0${2}")
+        .str.replace(r"^(.{10})[ T](\d\d:\d\d)($|[^:])", "${1}T${2}:00${3}")
+        .str.replace(r"^(.{10})[ T]([\d:.]+)Z?$", "${1}T${2}+00:00")
+    )
+    return full.str.to_datetime("%+", time_unit="us", strict=False)
 
 
 def _refuse(sheet: Sheet, name: str, wrong: pl.Series, wanted: str) -> NoReturn:
     row = wrong.arg_max() or 0
     raise InputError(
-        f"Row {sheet.lines[row]} of {sheet.name} has {sheet.cells[name][row]!r:.80} for {name!r}, "
+        f"Row {sheet.lines[row]} of {sheet.name} has {sheet.column(name)[row]!r:.80} for {name!r}, "
         f"which is not {wanted}. Correct it or empty it. If the column holds categories, train "
         "with it in TEXT_COLUMNS."
     )

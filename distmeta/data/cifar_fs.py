@@ -1,6 +1,6 @@
 """CIFAR-FS: the images of CIFAR-100 (Krizhevsky 2009), split as in Bertinetto et al. (2019)."""
 
-from distmeta.checks import Count, Seed, checked
+from distmeta.checks import Seed, Side, checked
 from distmeta.data.classes import class_episodes
 from distmeta.data.decoding import Decoding
 from distmeta.data.downloads import Remote
@@ -30,9 +30,9 @@ CIFAR_FS = StandardSet(
 def cifar_fs(
     path: DataPath = None,
     sampling: Sampling = FIVE_WAY_ONE_SHOT,
-    image_size: Count = 32,
+    image_size: Side = 32,
     seed: Seed = 0,
 ) -> Source:
     """Small colour photographs. Downloads them unless `path` says where they are."""
     examples, split = CIFAR_FS.read(path, Decoding(image_size, colour=True), seed)
-    return class_episodes("cifar_fs", examples, split, sampling, seed=seed)
+    return class_episodes("cifar_fs", examples, split, sampling, published=True, seed=seed)

@@ -4,19 +4,23 @@ import collections
 import dataclasses
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from distmeta.data.addresses import Addresses, distinct
-from distmeta.data.augmentation import turned
+from distmeta.data.augmentation import Augmentation, turned
+from distmeta.data.files import report_left_out
 from distmeta.data.indexed import Indexed, Picks
-from distmeta.data.rows import grouped
+from distmeta.data.rows import group_contents, grouped, repeated, row_hashes
 from distmeta.data.sampling import Sampling, Size
-from distmeta.data.source import SPLITS, Episode, Format, Source
-from distmeta.data.splits import ClassSplit
+from distmeta.data.source import SPLITS, Episode, Format, HeldOut, Source
+from distmeta.data.splits import ClassSplit, families
 from distmeta.errors import InputError, some
+
+_BOTH = "val and test"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +32,25 @@ class Examples:
     format: Format | None = None
 
 
+class _Pool:
+    """A split's classes, by family and by group."""
+
+    def __init__(
+        self,
+        names: np.ndarray,
+        own: Sequence[str],
+        family_of: Callable[[str], str],
+        group_of: Callable[[str], str] | None,
+    ):
+        kin, own = families(own, family_of), sorted(own)
+        self.classes = np.searchsorted(names, own)
+        self.by_family = np.searchsorted(own, [name for family in kin for name in family])
+        self.family_sizes = np.array(list(map(len, kin)))
+        self.family_starts = np.cumsum(self.family_sizes) - self.family_sizes
+        groups = [group_of(family[0]) if group_of else "" for family in kin]
+        _, self.group_starts, self.group_sizes = np.unique(groups, True, return_counts=True)
+
+
 def class_episodes(
     name: str,
     examples: Examples,
@@ -36,60 +59,76 @@ def class_episodes(
     *,
     rotate: bool = False,
     group_of: Callable[[str], str] | None = None,
+    times: np.ndarray | None = None,
+    published: bool = False,
     seed: int,
 ) -> Source:
-    """Episodes whose classes are labelled in random order, with disjoint support and query.
+    """Episodes whose classes and rows are in random order, with disjoint support and query.
 
     With `rotate`, each class of an episode is turned by a random multiple of 90 degrees. An
-    episode's classes all have the same `group_of`, which must be how their names begin.
+    episode's classes all have the same `group_of`, which must be how their names begin. With
+    each example's time, a class's support comes before its queries. A `published` benchmark has
+    the papers' intervals, which take its classes as given.
     """
     names, class_of, sizes = np.unique(examples.labels, return_inverse=True, return_counts=True)
     _check(name, dict(zip(names.tolist(), sizes.tolist(), strict=True)), split, sampling)
     by_class, starts, _ = grouped(class_of)
-    pools = {part: np.searchsorted(names, sorted(split.classes[part])) for part in SPLITS}
-    group_of = group_of or (lambda label: "")
-    groups = {  # Where each begins in its pool, and how many classes it has.
-        part: np.unique(list(map(group_of, names[pool])), return_index=True, return_counts=True)[1:]
-        for part, pool in pools.items()
-    }
+    if times is not None:
+        by_class = np.lexsort((times, class_of))
+    parts = {**split.classes, _BOTH: [*split.classes["val"], *split.classes["test"]]}
+    pools = {part: _Pool(names, own, split.family_of, group_of) for part, own in parts.items()}
     inputs, digest = examples.load()
     if rotate and (inputs.ndim < 3 or inputs.shape[1] != inputs.shape[2]):
         raise InputError(f"Only square images can be rotated, but these are {inputs.shape[1:]}.")
     sampling.augmentation.check(inputs)
     orientations = 4 if rotate else 1
 
+    def choose(addresses: Addresses) -> tuple[np.ndarray, np.ndarray]:
+        """Each episode's group, and its `[ways]` families."""
+        pool, ways = pools[addresses.split], sampling.size(addresses.training).ways
+        group = (len(pool.group_sizes) * addresses.uniform("group")).astype(int)
+        within = distinct(addresses.uniform("classes", ways), pool.group_sizes[group])
+        return group, pool.group_starts[group, None] + within
+
     def draw(addresses: Addresses) -> Picks:
         pool, (ways, shots, queries) = pools[addresses.split], sampling.size(addresses.training)
-        firsts, counts = groups[addresses.split]
-        group = (len(firsts) * addresses.uniform("group")).astype(int)
-        picks = firsts[group, None] + distinct(addresses.uniform("classes", ways), counts[group])
-        classes = pool[picks]
+        chosen = choose(addresses)[1]
+        within = (pool.family_sizes[chosen] * addresses.uniform("namesakes", ways)).astype(int)
+        picks = pool.by_family[pool.family_starts[chosen] + within]
+        classes, tasks = pool.classes[picks], np.arange(len(addresses))[:, None]
         members = distinct(addresses.uniform("examples", ways, shots + queries), sizes[classes])
-        rows = by_class[starts[classes][..., None] + members].astype(np.int32)
-        turns = (orientations * addresses.uniform("turns", ways)).astype(int)
-        changes = [
-            sampling.augmentation.draw(addresses, name, ways * count) if addresses.training else {}
-            for name, count in (("support", shots), ("query", queries))
-        ]
+        members = members if times is None else np.sort(members)
+        rows = np.split(by_class[starts[classes][..., None] + members].astype(np.int32), [shots], 2)
+        turns = (orientations * addresses.uniform("turns", ways)).astype(np.int32)
+
+        def shuffled(name: str, rows: np.ndarray) -> tuple[np.ndarray, tuple]:
+            """In the order of their labels, a model could tell the rows by their places."""
+            order = addresses.uniform(f"{name} order", rows[0].size).argsort()
+            labels = (order // rows.shape[2]).astype(np.int32)
+            augmentation = sampling.augmentation if addresses.training else Augmentation()
+            changes = augmentation.draw(addresses, name, order.shape[1])
+            rest = labels, turns[tasks, labels], jax.tree.map(lambda x: x[tasks, order], changes)
+            return rows.reshape(order.shape)[tasks, order], rest
+
+        support, query = map(shuffled, ("support", "query"), rows)
         numbers = (picks * orientations + turns).astype(np.int32)
-        count = np.full(len(addresses), len(pool) * orientations, np.int32)
-        return Picks(np.split(rows, [shots], axis=2), (changes, numbers, count))
+        count = np.full(len(addresses), len(pool.classes) * orientations, np.int32)
+        return Picks([support[0], query[0]], ([support[1], query[1]], numbers, count))
 
     def build(picks: Picks) -> Episode:
-        changes, classes, class_count = picks.rest
+        def labelled(x: Any, rest: tuple) -> tuple[Any, Any]:
+            labels, turns, changes = rest
+            return sampling.augmentation.apply(turned(x, turns) if rotate else x, changes), labels
 
-        def labelled(x: Any, changes: dict[str, Any]) -> tuple[Any, Any]:
-            tasks, ways, each, *shape = x.shape
-            x = turned(x, classes % orientations) if rotate else x
-            x = x.reshape(tasks, ways * each, *shape)
-            y = np.arange(ways, dtype=np.int32).repeat(each)
-            xp = x.__array_namespace__()
-            return sampling.augmentation.apply(x, changes), xp.tile(y, (tasks, 1))
+        support, query = map(labelled, picks.rows, picks.rest[0])
+        return Episode(*support, *query, *picks.rest[1:])
 
-        support, query = map(labelled, picks.rows, changes)
-        return Episode(*support, *query, classes, class_count)
+    def drawn_on(addresses: Addresses) -> np.ndarray:
+        group, chosen = choose(addresses)
+        return group[:, None] if group_of else chosen
 
-    division = json.dumps([digest, {part: pool.tolist() for part, pool in pools.items()}])
+    held_out = HeldOut("tasks", drawn_on) if group_of else HeldOut("classes", drawn_on, _BOTH)
+    division = json.dumps([digest, {part: pools[part].classes.tolist() for part in SPLITS}])
     return Source(
         name=name,
         sample=Indexed(inputs, draw, build),
@@ -99,6 +138,8 @@ def class_episodes(
         digest=hashlib.sha256(division.encode() + class_of.astype("<i8").tobytes()).hexdigest(),
         settings={"sampling": sampling, "rotate": rotate},
         format=examples.format,
+        members=split.classes,
+        held_out=None if published else held_out,
     )
 
 
@@ -112,17 +153,17 @@ def _check(name: str, sizes: Mapping[str, int], split: ClassSplit, sampling: Sam
             raise InputError(f"Splits must not share classes, but {where} repeats {some(shared)}.")
         seen.update(classes)
         counts = {label: sizes[label] for label in classes}
-        _check_size(where, counts, sampling.size(training=False), "")
+        kinds = len(families(classes, split.family_of))
+        _check_size(where, counts, kinds, sampling.size(training=False), "")
         if part == "train":
-            _check_size(where, counts, sampling.size(training=True), "TRAIN_")
+            _check_size(where, counts, kinds, sampling.size(training=True), "TRAIN_")
 
 
-def _check_size(where: str, counts: Mapping[str, int], size: Size, prefix: str) -> None:
+def _check_size(where: str, counts: Mapping[str, int], kinds: int, size: Size, prefix: str) -> None:
     ways, shots, queries = size
-    if len(counts) < ways:
+    if kinds < ways:
         raise InputError(
-            f"{prefix}WAYS is {ways}, but {where} has only {len(counts)} classes. "
-            f"Lower {prefix}WAYS."
+            f"{prefix}WAYS is {ways}, but {where} has only {kinds} classes. Lower {prefix}WAYS."
         )
     if small := [f"{label} ({n})" for label, n in counts.items() if n < shots + queries]:
         fewest = min(counts.values())
@@ -155,4 +196,12 @@ def without_small_classes(
                 f"An episode needs {ways} classes of {needed} examples, but the {part} split has "
                 f"{len(kept[part])}. {advice}"
             )
-    return ClassSplit(split.name, kept), lines
+    return split._replace(classes=kept), lines
+
+
+def without_copies(inputs: np.ndarray, names: np.ndarray) -> tuple[np.ndarray, dict[str, str]]:
+    """The distinct names, less any whose examples are another's again, and `Source.contents`."""
+    distinct, group_of = np.unique(names, return_inverse=True)
+    copies = repeated(contents := group_contents(row_hashes(inputs), distinct, group_of))
+    report_left_out([f"{name}: a copy of {original}" for name, original in copies.items()])
+    return np.setdiff1d(distinct, list(copies)), contents

@@ -2,11 +2,14 @@
 
 import contextlib
 import io
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, TiffImagePlugin
+from PIL.ExifTags import Base
 
+from distmeta.data import depth
 from distmeta.data.files import File
 from distmeta.errors import InputError
 
@@ -35,6 +38,8 @@ class Decoding(NamedTuple):
     crop_from: int | None = None
     resampling: Literal["lanczos", "bicubic", "bilinear"] = "lanczos"
     round_margins: bool = False  # Of an odd margin, as torchvision does. Others round it down.
+    # Black and white in images of more than 8 bits. By default 0, and 65,535 or for floats 1.
+    levels: depth.Levels | None = None
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -52,26 +57,25 @@ def is_image(file: File) -> bool:
 
 def decode(encoded: bytes, decoding: Decoding) -> np.ndarray:
     """Uint8 `decoding.shape`, upright, and on white where the image is transparent."""
-    try:
-        image = Image.open(io.BytesIO(encoded), formats=_FORMATS)
-        if image.width * image.height > MAX_PIXELS:
-            raise Image.DecompressionBombError
+    with _reading(encoded):
+        image = _opened(encoded)
+        # Where all 16 bits are in use, Pillow's upper eight are the ones to take.
+        is_full = image is not None and decoding.levels in (None, (0, 2**16 - 1))
+        if not is_full and (values := depth.deep_colour(image, encoded)) is not None:
+            turn = image.getexif().get(Base.Orientation, 1) if image else 1
+            image = depth.eight_bit(values, decoding.levels)
+            image.getexif()[Base.Orientation] = turn
+        assert image is not None
         # A large JPEG decodes many times faster at a fraction of its size.
         image.draft(None, (2 * (decoding.crop_from or decoding.size),) * 2)
         ImageOps.exif_transpose(image, in_place=True)
         return prepared(image, decoding)
-    except Image.DecompressionBombError:
-        raise Unreadable(f"more than {MAX_PIXELS:,} pixels") from None
-    except Image.UnidentifiedImageError:
-        raise Unreadable("not an image of a known format" if encoded else "empty") from None
-    except Exception as error:  # Pillow raises many types for a broken file.
-        raise Unreadable(f"broken: {error}") from None
 
 
 def prepared(image: Image.Image, decoding: Decoding) -> np.ndarray:
     """The same, for an image that is open and upright."""
-    if image.mode.startswith(("I", "F")):
-        image = _eight_bit(image)
+    if depth.is_deep_grey(image):
+        image = depth.eight_bit(np.asarray(image), decoding.levels)
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
@@ -79,15 +83,41 @@ def prepared(image: Image.Image, decoding: Decoding) -> np.ndarray:
     return np.atleast_3d(np.asarray(ImageOps.invert(image) if decoding.invert else image))
 
 
-def _eight_bit(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion would turn every value above 255 white."""
-    values = np.asarray(image)
-    # Microscopes and scanners often fill only the low bits, and would come out all but black.
-    whites = [1] if image.mode == "F" else [2**8 - 1, 2**12 - 1, 2**16 - 1]
-    if not 0 <= values.min() <= values.max() <= whites[-1]:
-        raise ValueError(f"its values are not between 0 and {whites[-1]:,}")
-    white = next(white for white in whites if values.max() <= white)
-    return Image.fromarray(np.round(values * np.float32(255 / white)).astype(np.uint8))
+def extent(encoded: bytes) -> depth.Extent | None:
+    """Of an image with more than 8 bits a channel. Of any other, only the header is read."""
+    with _reading(encoded):
+        image = _opened(encoded)
+        if image is not None and depth.is_deep_grey(image):
+            return depth.extent(np.asarray(image))
+        values = depth.deep_colour(image, encoded)
+        return None if values is None else depth.extent(values)
+
+
+def _opened(encoded: bytes) -> Image.Image | None:
+    """None for a TIFF that Pillow does not know, such as one of float colours."""
+    try:
+        image = Image.open(io.BytesIO(encoded), formats=_FORMATS)
+    except Image.UnidentifiedImageError:
+        if encoded.startswith(tuple(TiffImagePlugin.PREFIXES)):
+            return None
+        raise
+    if image.width * image.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    return image
+
+
+@contextlib.contextmanager
+def _reading(encoded: bytes) -> Iterator[None]:
+    try:
+        yield
+    except Image.DecompressionBombError:
+        raise Unreadable(f"more than {MAX_PIXELS:,} pixels") from None
+    except Image.UnidentifiedImageError:
+        raise Unreadable("not an image of a known format" if encoded else "empty") from None
+    except InputError as error:
+        raise Unreadable(error.message) from None
+    except Exception as error:  # The decoders raise many types for a broken file.
+        raise Unreadable(f"broken: {error}") from None
 
 
 def _resized(image: Image.Image, decoding: Decoding) -> Image.Image:

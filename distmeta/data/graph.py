@@ -1,15 +1,16 @@
 """Tasks on one graph: episodes of a label, and edges with negative samples."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from distmeta.checks import Count, Seed, checked
+from distmeta.checks import Seed, Shots, checked
 from distmeta.data.addresses import Addresses, distinct
 from distmeta.data.files import DataPath, existing
-from distmeta.data.source import Source
+from distmeta.data.source import HeldOut, Source
 from distmeta.data.splits import Shares, split_by_seed
-from distmeta.errors import InputError
+from distmeta.errors import InputError, some
 
 STRUCTURE = "structure"  # The split whose tasks are edges.
 
@@ -32,9 +33,9 @@ class Edge(NamedTuple):
 @checked
 def graph(
     path: DataPath = None,
-    positives: Count = 10,
-    negatives: Count = 20,
-    negative_samples: Count = 5,
+    positives: Shots = 10,
+    negatives: Shots = 20,
+    negative_samples: Shots = 5,
     shares: Shares | None = None,
     seed: Seed = 0,
 ) -> Source:
@@ -85,9 +86,12 @@ def graph(
         contexts = np.column_stack([edges.col[chosen], by_degree.ppf(uniform[:, 1:])])
         return Edge(edges.row[chosen].astype(np.int32), contexts.astype(np.int32))
 
-    def episode(addresses: Addresses) -> Nodes:
+    def label_at(addresses: Addresses) -> np.ndarray:
         pool = pools[addresses.split]
-        label = pool[(len(pool) * addresses.uniform("label")).astype(int)]
+        return pool[(len(pool) * addresses.uniform("label")).astype(int)]
+
+    def episode(addresses: Addresses) -> Nodes:
+        label = label_at(addresses)
         start = starts[label, None]
         inside = members[start + distinct(addresses.uniform("with", 2 * positives), sizes[label])]
         ranks = distinct(addresses.uniform("without", 2 * negatives), count - sizes[label])
@@ -95,11 +99,20 @@ def graph(
             ranks + others_before.searchsorted(ranks + count * label[:, None], "right") - start
         )
         queries = np.hstack([inside[:, positives:], outside[:, negatives:]])
-        answers = np.tile(np.arange(positives + negatives) < positives, (len(label), 1))
+        order = addresses.uniform("order", positives + negatives).argsort()
+        queries, answers = np.take_along_axis(queries, order, 1), order < positives
         parts = inside[:, :positives], outside[:, :negatives], queries, answers
         return Nodes(*(x.astype(np.int32) for x in (*parts, np.full(len(label), count))))
 
-    return Source(
+    def read_as(record: Mapping[str, Any]) -> Source:
+        if differing := sorted(set(record["nodes"]).symmetric_difference(found.nodes)):
+            raise InputError(
+                f"The run has an embedding for each node of its graph, but only one of the two "
+                f"graphs has {some(differing)}. Train on this graph."
+            )
+        return source
+
+    source = Source(
         name="graph",
         sample=lambda addresses: (edge if addresses.split == STRUCTURE else episode)(addresses),
         seed=seed,
@@ -107,5 +120,8 @@ def graph(
         digest=found.digest,
         settings={"sizes": (positives, negatives, negative_samples), "split": split.name},
         members=split.classes,
+        held_out=HeldOut("labels", lambda addresses: label_at(addresses)[:, None]),
         record={"nodes": found.nodes},
+        read_as=read_as,
     )
+    return source

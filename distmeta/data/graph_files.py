@@ -60,7 +60,9 @@ def _two_lists(path: Path, files: Sequence[File], required: bool) -> tuple[Lines
     for candidates in (edges, labels):
         # An archive often lies beside its unpacked copy.
         lists = [read_lines(file) for file in {file.read(): file for file in candidates}.values()]
-        found.append([x for x in lists if len(lists) == 1 or x.column(1).is_not_null().any()])
+        found.append(
+            [x for x in lists if len(lists) == 1 or (x.column(1).is_not_null() & ~x.marked).any()]
+        )
     if [len(lists) for lists in found] == [1, 1]:
         return found[0][0], found[1][0]
     if required:
@@ -72,7 +74,20 @@ def _two_lists(path: Path, files: Sequence[File], required: bool) -> tuple[Lines
     return None
 
 
+def _nodes(edges: Lines) -> pl.Series:
+    """The names in an edge list, including those like #tag that only ever begin a line."""
+    first, second, marked = edges.column(0), edges.column(1), edges.marked
+    sure = pl.concat([first.filter(~marked), second.filter(~marked)]).unique().implode()
+    is_prose = ~edges.frame["cells"].list.len().is_between(2, 3)
+    is_title = ((~marked).cum_sum() == 0) & (~marked).any() & ~second.is_in(sure)
+    is_struck_out = first.str.slice(1).is_in(sure) & ~first.is_in(second.implode())
+    is_edge = ~marked | ~(is_prose | is_title | is_struck_out)
+    return pl.concat([first.filter(is_edge), second.filter(is_edge)]).unique()
+
+
 def _from_lists(edges: Lines, labels: Lines) -> Graph:
+    nodes = _nodes(edges)
+    edges, labels = edges.without_comments(nodes), labels.without_comments(nodes)
     for lines in (edges, labels):
         lines.refuse(lines.column(1).is_null(), "needs two cells")
     edges.refuse(edges.column(3).is_not_null(), "has more than two nodes and a weight")

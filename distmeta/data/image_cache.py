@@ -1,10 +1,12 @@
 """Decodes image files once, into an array that later runs map into memory."""
 
+import contextlib
 import functools
 import hashlib
 import itertools
 import json
 import logging
+import math
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,8 +16,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distmeta.cache import build_once, cache_path
-from distmeta.data.decoding import Decoding, Unreadable, decode
+from distmeta.cache import build_once, cache_path, check_room
+from distmeta.data.decoding import Decoding, Unreadable, decode, extent
+from distmeta.data.depth import Extent
 from distmeta.data.files import File
 from distmeta.errors import InputError
 
@@ -24,9 +27,10 @@ log = logging.getLogger(__name__)
 Read = Callable[[], bytes]
 Encoded = Iterator[tuple[int, Read]]  # Each image's row, and how to get its bytes, in any order.
 
-_BATCH = 256
+_BATCH, _BATCH_BYTES = 256, 2**27
 # Below this many bytes an image is mostly Python's work, and threads only get in each other's way.
 _WORTH_A_THREAD = 20_000
+_FAULTS = Unreadable, InputError, OSError
 
 
 class Decoded(NamedTuple):
@@ -39,6 +43,37 @@ class Decoded(NamedTuple):
         for row, fault in self.faults.items():
             raise InputError(f"{name_of(row)} is not a readable image ({fault}). Get it again.")
         return self.inputs, self.digest
+
+
+class Survey(NamedTuple):
+    """What must be known of all the files before any is decoded."""
+
+    digests: list[str | None]  # Of each one's bytes, if it is an image.
+    extents: list[Extent]  # Of those with more than 8 bits a channel.
+
+
+def survey(reads: Sequence[Read]) -> Survey:
+    found = Survey([None] * len(reads), [])
+
+    def look(row: int) -> int:
+        with contextlib.suppress(*_FAULTS):  # Decoding will name it.
+            if own := extent(encoded := reads[row]()):
+                found.extents.append(own)
+            found.digests[row] = hashlib.sha256(encoded).hexdigest()[:24]
+            return len(encoded)
+        return 0
+
+    _for_each(look, len(reads))
+    return found
+
+
+def cached_survey(files: Sequence[File]) -> Survey:
+    def build(folder: Path) -> None:
+        (folder / "survey.json").write_text(json.dumps(survey([file.read for file in files])))
+
+    folder = build_once(cache_path("images", listing_key("survey", files, Extent._fields)), build)
+    digests, extents = json.loads((folder / "survey.json").read_text())
+    return Survey(digests, list(map(Extent._make, extents)))
 
 
 def listing_key(name: str, files: Iterable[File], *more: object) -> str:
@@ -63,6 +98,10 @@ def cached_images(
     return cached_pixels(name, key, len(images), encoded, decoding)
 
 
+def batch_size(decoding: Decoding) -> int:
+    return min(_BATCH, _BATCH_BYTES // math.prod(decoding.shape))
+
+
 def in_memory(images: Iterable[tuple[int, bytes]]) -> Encoded:
     return ((row, functools.partial(bytes, image)) for row, image in images)
 
@@ -71,7 +110,7 @@ def cached_pixels(name: str, key: str, count: int, encoded: Encoded, decoding: D
     """Uint8 `[count, *decoding.shape]`. `key` must change with the images."""
 
     def batches() -> Iterator[tuple[Sequence[int], Decoded]]:
-        while batch := list(itertools.islice(encoded, _BATCH)):
+        while batch := list(itertools.islice(encoded, batch_size(decoding))):
             rows, reads = zip(*batch, strict=True)
             yield rows, decode_all(reads, decoding)
 
@@ -90,7 +129,11 @@ def cached(
         for rows, batch in batches:
             if inputs is None:
                 shape, dtype = (count, *batch.inputs.shape[1:]), batch.inputs.dtype
+                check_room(folder, count * batch.inputs[0].nbytes)
                 inputs = np.lib.format.open_memmap(folder / "inputs.npy", "w+", dtype, shape)
+                # On a disk that fills up later, a write through the map would kill the process.
+                with (folder / "inputs.npy").open("r+b") as file:
+                    os.posix_fallocate(file.fileno(), inputs.offset, inputs.nbytes)
             inputs[list(rows)] = batch.inputs
             faults |= {int(rows[i]): fault for i, fault in batch.faults.items()}
             digests, done = digests + batch.digest, done + len(rows)
@@ -114,13 +157,18 @@ def decode_all(reads: Sequence[Read], decoding: Decoding) -> Decoded:
         try:
             pixels[row] = decode(encoded := reads[row](), decoding)
             return len(encoded)
-        except (Unreadable, InputError, OSError) as error:
+        except _FAULTS as error:
             faults[row] = getattr(error, "strerror", None) or str(error)
             return 0
 
-    rows = iter(range(len(reads)))
-    for row in rows:
-        if fill(row) > _WORTH_A_THREAD:
-            with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads:
-                list(threads.map(fill, rows))
+    _for_each(fill, len(reads))
     return Decoded(pixels, dict(sorted(faults.items())))
+
+
+def _for_each(work: Callable[[int], int], count: int) -> None:
+    """`work` takes a row, and returns the size of its file."""
+    rows = iter(range(count))
+    for row in rows:
+        if work(row) > _WORTH_A_THREAD:
+            with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads:
+                list(threads.map(work, rows))

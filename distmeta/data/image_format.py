@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
+from distmeta.data import depth
 from distmeta.data.classes import Examples
 from distmeta.data.decoding import Decoding, prepared
 from distmeta.data.files import File, existing, on_disk, report_left_out
-from distmeta.data.image_cache import cached_images, decode_all
+from distmeta.data.image_cache import cached_images, decode_all, survey
 from distmeta.data.image_search import Picture, all_images, labelled_images
 from distmeta.data.source import Rows
 from distmeta.errors import InputError
@@ -30,18 +31,24 @@ class ImageFormat:
     backbone_sha256: str | None = None
     frozen: bool = False  # The learner sees that backbone's features, and not the pixels.
 
+    def scaled_for(self, extents: Sequence[depth.Extent], coarse: bool = False) -> "ImageFormat":
+        decoding = self.decoding._replace(levels=depth.levels_for(extents, coarse))
+        return dataclasses.replace(self, decoding=decoding)
+
     def support(self, data: Any, targets: Any = None) -> Rows:
         if targets is None:
             found = labelled_images(existing(_path(data)))
             report_left_out(found.left_out)
             data, targets = found.pictures, [picture.label for picture in found.pictures]
-        rows, targets = self._read(data), np.asarray(targets).astype(str)
+        # A model without a scale of its own takes the support's, for the queries too.
+        own = self if self.decoding.levels else self.scaled_for(_extents(data), coarse=True)
+        rows, targets = own._read(data), np.asarray(targets).astype(str)
         if targets.shape != (len(rows.inputs),):
             raise InputError(f"There are {len(rows.inputs)} images, but {targets.size} labels.")
         inputs, kept = (np.delete(x, list(rows.faults), 0) for x in (rows.inputs, targets))
         if lost := sorted(set(targets) - set(kept)):
             raise InputError(f"No support image of the class {lost[0]} can be read.")
-        return Rows(inputs, None, kept)
+        return Rows(inputs, None, kept, format=own)
 
     def queries(self, data: Any) -> Iterator[Rows]:
         if isinstance(data, str | os.PathLike):
@@ -53,10 +60,10 @@ class ImageFormat:
     def _read(self, images: Sequence[Any], first: int = 0) -> Rows:
         import polars as pl  # Training on images need not import it.
 
-        if not all(isinstance(image, Picture | str | os.PathLike) for image in images):
+        if not _are_files(images):
             pixels = np.stack([prepared(_opened(image), self.decoding) for image in images])
             return Rows(pixels, pl.DataFrame({"image": first + np.arange(len(pixels))}))
-        pictures = [x if isinstance(x, Picture) else _picture(os.fspath(x)) for x in images]
+        pictures = list(map(_picture, images))
         pixels, faults, _ = decode_all([picture.file.read for picture in pictures], self.decoding)
         report_left_out([f"{pictures[row].name}: {fault}" for row, fault in faults.items()])
         names = pl.DataFrame({"file": [picture.name for picture in pictures]})
@@ -78,8 +85,21 @@ def _path(data: Any) -> str | os.PathLike:
     return data
 
 
-def _picture(path: str) -> Picture:
-    return Picture(on_disk(path, Path(path).parts), path)
+def _are_files(images: Sequence[Any]) -> bool:
+    return all(isinstance(image, Picture | str | os.PathLike) for image in images)
+
+
+def _picture(path: Picture | str | os.PathLike) -> Picture:
+    if isinstance(path, Picture):
+        return path
+    return Picture(on_disk(os.fspath(path), Path(path).parts), os.fspath(path))
+
+
+def _extents(images: Sequence[Any]) -> list[depth.Extent]:
+    if _are_files(images):
+        return survey([_picture(image).file.read for image in images]).extents
+    opened = (image for image in images if isinstance(image, Image.Image))
+    return [depth.extent(np.asarray(image)) for image in opened if depth.is_deep_grey(image)]
 
 
 def _opened(image: Any) -> Image.Image:

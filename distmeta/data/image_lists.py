@@ -20,8 +20,8 @@ class Entry(NamedTuple):
 def read_list(file: File, labelled: bool = True, asked_for: bool = True) -> list[Entry]:
     from distmeta.data.spreadsheet import read_sheet  # Most runs need not import polars.
 
-    sheet = read_sheet(file, lambda name: name.lower() in (*_FILE, *_LABEL))
-    columns = {column.name.lower(): column for column in sheet.cells}
+    sheet = read_sheet(file, (*_FILE, *_LABEL))
+    columns = {name.lower(): sheet.column(name) for name in sheet.cells.columns}
     names, labels, splits = (
         next((columns[name].to_list() for name in choices if name in columns), None)
         for choices in (_FILE, _LABEL, ["split"])

@@ -42,7 +42,10 @@ def labelled_images(path: Path) -> Found:
         found = _by_list(path, labelled=True)
     else:
         found = _search(path, depth=2)
-        found = _by_lists_within(found) or _by_folders(found)
+        listed, in_folders = _by_lists_within(found), _by_folders(found)
+        if not listed and len({picture.label for picture in in_folders.pictures}) < 2:
+            listed = _by_lists_within(found._replace(left_out=[]), answers_too=True)
+        found = listed or in_folders
     if not found.pictures:
         raise InputError(
             f"Found no labelled images in {path}. Put each class's images in a folder of its own, "
@@ -133,11 +136,12 @@ def _by_list(path: Path, labelled: bool) -> Found:
     return _listed([on_disk(str(path), path.parts)], locate, labelled)
 
 
-def _by_lists_within(found: Found) -> Found | None:
+def _by_lists_within(found: Found, answers_too: bool = False) -> Found | None:
+    """Earlier answers of `distmeta predict` only count where nothing else gives labels."""
     lists = []
     for file in (file for file in found.others if file.suffix in _LISTS):
         try:
-            read_list(file, asked_for=False)
+            read_list(file, asked_for=answers_too)
             lists.append(file)
         except InputError as error:
             found.left_out.append(f"a table. {error.message.rstrip('.')}")

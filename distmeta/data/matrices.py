@@ -1,8 +1,8 @@
 """The matrices whose principal subspace can be learned."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from distmeta.data.files import DataPath, existing
 from distmeta.data.matrix import Draws, matrix_source
 from distmeta.data.mnist import mnist
 from distmeta.data.source import SPLITS, Source
+from distmeta.data.splits import Shares, dealt
 from distmeta.errors import InputError
 
 _DRAWS = Draws()
@@ -80,9 +81,18 @@ def puddle_world(
 
 @checked
 def npy_matrix(
-    path: DataPath = None, rank: Count = 3, draws: Draws = _DRAWS, seed: Seed = 0
+    path: DataPath = None,
+    rank: Count = 3,
+    draws: Draws = _DRAWS,
+    seed: Seed = 0,
+    shares: Shares | None = (0.8, 0.1, 0.1),
 ) -> Source:
-    """A `[states, columns]` array that `numpy.save` wrote. It is mapped, and never loaded whole."""
+    """A `[states, columns]` array that `numpy.save` wrote. It is mapped, and never loaded whole.
+
+    Args:
+      shares: The proportions of columns for training, validation and test. None trains on all, and
+        then the scores are those of training columns.
+    """
     if path is None:
         raise InputError("This recipe needs a matrix. Pass an .npy file as --data.")
     try:
@@ -95,4 +105,19 @@ def npy_matrix(
         raise InputError(
             f"{file} must hold a matrix of real numbers, but is {matrix.dtype}{list(matrix.shape)}."
         )
-    return matrix_source("matrix", {"train": matrix}, rank, draws, seed)
+    if shares is None:
+        return matrix_source("matrix", {"train": matrix}, rank, draws, seed)
+    if matrix.shape[1] < 3:
+        raise InputError(f"Each of the three splits needs a column, but {file} has too few.")
+    name, columns = dealt(matrix.shape[1], shares, seed, at_least=1)
+
+    def read_as(record: Mapping[str, Any]) -> Source:
+        return source if record.get("holds_out") else npy_matrix(path, rank, draws, seed, None)
+
+    source = dataclasses.replace(
+        matrix_source("matrix", {"train": matrix}, rank, draws, seed, columns=columns),
+        split_name=name,
+        record={"holds_out": True},
+        read_as=read_as,
+    )
+    return source

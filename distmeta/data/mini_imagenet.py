@@ -1,6 +1,6 @@
 """miniImageNet (Vinyals et al. 2016), in the split of Ravi and Larochelle (2017)."""
 
-from distmeta.checks import Count, Seed, checked
+from distmeta.checks import Seed, Side, checked
 from distmeta.data.classes import class_episodes
 from distmeta.data.decoding import Decoding
 from distmeta.data.files import DataPath, existing, list_files
@@ -18,7 +18,7 @@ _LAYOUT = "train.csv, val.csv and test.csv of Ravi and Larochelle, and the image
 def mini_imagenet(
     path: DataPath = None,
     sampling: Sampling = FIVE_WAY_ONE_SHOT,
-    image_size: Count = 84,
+    image_size: Side = 84,
     seed: Seed = 0,
 ) -> Source:
     """Photographs from ImageNet. `path` holds the three lists and the images, at any depth."""
@@ -44,4 +44,4 @@ def mini_imagenet(
     images = [(label, files[name]) for name, label in labels.items()]
     examples = published("mini_imagenet", images, Decoding(image_size, colour=True))
     split = ClassSplit("ravi", {part: sorted(set(lists[part].values())) for part in SPLITS})
-    return class_episodes("mini_imagenet", examples, split, sampling, seed=seed)
+    return class_episodes("mini_imagenet", examples, split, sampling, published=True, seed=seed)

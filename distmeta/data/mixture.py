@@ -1,15 +1,17 @@
 """Episodes that each come from one of several sources."""
 
 import hashlib
+import itertools
 import json
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from distmeta.checks import Positive, Seed, checked
+from distmeta.data import leaks
 from distmeta.data.addresses import Addresses, first_step
-from distmeta.data.source import Episode, Source
-from distmeta.errors import InputError
+from distmeta.data.source import SPLITS, Episode, HeldOut, Source
+from distmeta.errors import InputError, some
 
 
 @checked
@@ -34,6 +36,7 @@ def mixture(
         raise InputError(f"The mixture has {len(members)} sources, but {len(shares)} weights.")
     for split in ("train", "val"):
         _check_shapes(dict(zip(names, _first_tasks(members, split), strict=True)))
+    _check_splits(dict(zip(names, members, strict=True)))
     class_counts = [task.class_count for task in _first_tasks(members, "train")]
     numbered = all(count is not None for count in class_counts)
 
@@ -53,7 +56,19 @@ def mixture(
         order = np.argsort(np.argsort(chosen, kind="stable"))
         return Episode(*(np.concatenate(field)[order] for field in zip(*parts, strict=True)))
 
+    def drawn_on(addresses: Addresses) -> np.ndarray:
+        chosen = choose(addresses)
+        # Each episode of a source that holds nothing out stands for itself.
+        own = [
+            s.held_out.of(addresses) if s.held_out else addresses.indices[:, None] for s in members
+        ]
+        width = max(x.shape[1] for x in own)
+        padded = np.stack([np.pad(x, ((0, 0), (0, width - x.shape[1])), "edge") for x in own])
+        return padded[chosen, np.arange(len(chosen))] * len(members) + chosen[:, None]
+
     named = dict(zip(names, members, strict=True))
+    kinds = sorted({source.held_out.kind for source in members if source.held_out})
+    listed = [source.members for source in members if source.members]
     return Source(
         name="+".join(names),
         sample=sample,
@@ -62,6 +77,8 @@ def mixture(
         seed=seed,
         split_name="+".join(source.split_name or "none" for source in members),
         digest=hashlib.sha256(json.dumps([s.digest for s in members]).encode()).hexdigest(),
+        members={part: [name for each in listed for name in each[part]] for part in SPLITS},
+        held_out=HeldOut(" and ".join(kinds), drawn_on) if kinds else None,
         settings={"weights": shares.tolist(), **{name: s.settings for name, s in named.items()}},
     )
 
@@ -69,6 +86,18 @@ def mixture(
 def _first_tasks(sources: Sequence[Source], split: str) -> list[Episode]:
     first = first_step(0, split, np.zeros(1, int), training=split == "train")
     return [source.sample(first) for source in sources]
+
+
+def _check_splits(sources: Mapping[str, Source]) -> None:
+    for (name, source), (other, rest) in itertools.permutations(sources.items(), 2):
+        used = leaks.used_in(rest)
+        # Every set of arrays numbers its classes from 0, so of numbers only the content tells.
+        shared = [x for x in leaks.seen(used, source, "test") if not x.isdecimal()]
+        if shared := shared or leaks.seen(leaks.without_names(used), source, "test"):
+            raise InputError(
+                f"{name} tests on {some(shared)}, which {other} trains or validates on. Give the "
+                "sources one split, or make them one source."
+            )
 
 
 def _check_shapes(tasks: Mapping[str, Episode]) -> None:

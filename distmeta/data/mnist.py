@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from distmeta.checks import Count, Seed, checked
+from distmeta.checks import Seed, Side, checked
 from distmeta.data.decoding import Decoding, decode, prepared
 from distmeta.data.downloads import Remote, download
 from distmeta.data.files import DataPath, File, existing, list_files
@@ -33,7 +33,7 @@ _FILES = {
 
 
 @checked
-def mnist(path: DataPath = None, image_size: Count = 28, seed: Seed = 0) -> Source:
+def mnist(path: DataPath = None, image_size: Side = 28, seed: Seed = 0) -> Source:
     """The last sixth of the training images is for validation. It downloads them if need be.
 
     Args:

@@ -1,6 +1,6 @@
 """Omniglot (Lake, Salakhutdinov and Tenenbaum 2015), split as in Vinyals et al. (2016)."""
 
-from distmeta.checks import Count, Seed, checked
+from distmeta.checks import Seed, Side, checked
 from distmeta.data.classes import class_episodes
 from distmeta.data.decoding import Decoding
 from distmeta.data.downloads import Remote
@@ -41,7 +41,7 @@ OMNIGLOT = StandardSet(
 def omniglot(
     path: DataPath = None,
     sampling: Sampling = FIVE_WAY_ONE_SHOT,
-    image_size: Count = 28,
+    image_size: Side = 28,
     rotate: bool = True,
     colour: bool = False,
     shares: Shares | None = None,
@@ -56,4 +56,6 @@ def omniglot(
     examples, split = OMNIGLOT.read(path, Decoding(image_size, colour, invert=True), seed)
     if shares is not None:
         split = split_by_seed(examples.labels, shares, seed)
-    return class_episodes("omniglot", examples, split, sampling, rotate=rotate, seed=seed)
+    return class_episodes(
+        "omniglot", examples, split, sampling, rotate=rotate, published=True, seed=seed
+    )

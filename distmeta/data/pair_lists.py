@@ -16,6 +16,23 @@ _QUOTED = r' *"(?:[^"]|"")*" *'
 class Lines(NamedTuple):
     name: str
     frame: pl.DataFrame  # The `line` number, and its `cells`.
+    comments: int = 0  # Lines that were passed over.
+
+    @property
+    def marked(self) -> pl.Series:
+        """The lines that begin like #tag, which may be a name or a comment."""
+        return self.frame["cells"].list.first().str.contains("^[#%]")
+
+    def without_comments(self, nodes: pl.Series) -> "Lines":
+        """Less the marked lines that do not begin with one of these nodes."""
+        keep = ~self.marked | self.column(0).is_in(nodes.implode())
+        if count := self.comments + (~keep).sum():
+            log.info("Lines of %s that are comments: %d.", self.name, count)
+        if not keep.any():
+            raise InputError(f"{self.name} holds only comments.")
+        lines = Lines(self.name, self.frame.filter(keep))
+        lines.refuse(lines.frame["cells"].list.contains(""), "has an empty cell")
+        return lines
 
     def column(self, place: int) -> pl.Series:
         return self.frame["cells"].list.get(place, null_on_oob=True)
@@ -31,13 +48,20 @@ class Lines(NamedTuple):
 
 
 def read_lines(file: File) -> Lines:
-    """Cells end at a tab, semicolon or comma, or else at spaces. # and % start comment lines."""
+    """Cells end at a tab, semicolon or comma, or else at spaces. Call `without_comments` next."""
     text = pl.col("text")
     frame = pl.DataFrame({"text": file.text().splitlines()}, {"text": pl.String})
-    frame = frame.with_row_index("line", 1).filter(~text.str.contains(r"^\s*[#%]|^[\s,;]*$"))
+    frame = frame.with_row_index("line", 1).filter(~text.str.contains(r"^[\s,;]*$"))
+    count, frame = len(frame), frame.filter(~text.str.contains(r"^\s*[#%]([\s#%]|$)"))
     if frame.is_empty():
         raise InputError(f"{file} is empty.")
-    unquoted = frame["text"].head(100).str.replace_all(_QUOTED, "x").str.strip_chars()
+    unmarked = frame.filter(~text.str.contains(r"^\s*[#%]"))
+    unquoted = (
+        (unmarked if len(unmarked) else frame)["text"]
+        .head(100)
+        .str.replace_all(_QUOTED, "x")
+        .str.strip_chars()
+    )
     shared = (c for c in "\t;," if 2 * unquoted.str.contains(c, literal=True).sum() > len(unquoted))
     if separator := next(shared, None):
         cells = text.str.strip_chars_end(f"{separator} ") + separator
@@ -46,7 +70,8 @@ def read_lines(file: File) -> Lines:
     else:
         cells, cell = text.str.extract_all(rf"{_QUOTED}|\S+"), pl.element().str.strip_chars()
     cell = cell.str.replace(r'^"(.*)"$', "$1").str.replace_all('""', '"', literal=True)
-    lines = Lines(str(file), frame.select("line", cells=cells.list.eval(cell.str.normalize())))
-    lines.refuse(lines.frame["cells"].list.contains(""), "has an empty cell")
-    lines.refuse(frame["text"].str.count_matches('"', literal=True) % 2 == 1, "has a stray quote")
+    cells = cells.list.eval(cell.str.normalize())
+    lines = Lines(str(file), frame.select("line", cells=cells), count - len(frame))
+    stray = frame["text"].str.count_matches('"', literal=True) % 2 == 1
+    lines.refuse(stray & ~lines.marked, "has a stray quote")
     return lines

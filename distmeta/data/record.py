@@ -1,5 +1,6 @@
 """What a run saves about its data, so that its model can be used without that data."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,11 @@ def data_record(source: Source, task: Any) -> dict[str, Any]:
         arrays = {name: x for name, x in task._asdict().items() if x is not None}
         record["episode"] = {name: [x.dtype.name, x.shape] for name, x in arrays.items()}
         record["class_count"] = int(task.class_count or 0)
+    record["class_order"] = "content"  # In the first release, a fixed head went by their names.
     return {**record, **source.record}
 
 
-def saved_format(record: dict[str, Any]) -> Format:
+def saved_format(record: Mapping[str, Any]) -> Format:
     # Each is imported only if it is needed, as a table's takes a while.
     fields: dict[str, Any] = dict(record["preprocessing"] or {"kind": "ArrayFormat"})
     match fields.pop("kind"):
@@ -27,7 +29,9 @@ def saved_format(record: dict[str, Any]) -> Format:
             from distmeta.data.decoding import Decoding
             from distmeta.data.image_format import ImageFormat
 
-            return ImageFormat(decoding=Decoding(**fields.pop("decoding")), **fields)
+            decoding = Decoding(**fields.pop("decoding"))
+            levels = decoding.levels and (decoding.levels[0], decoding.levels[1])  # JSON has lists.
+            return ImageFormat(decoding._replace(levels=levels), **fields)
         case "TableFormat":
             from distmeta.data.table_format import Column, TableFormat
 
@@ -39,7 +43,7 @@ def saved_format(record: dict[str, Any]) -> Format:
             return ArrayFormat(**fields)
 
 
-def blank_episode(record: dict[str, Any]) -> Episode:
+def blank_episode(record: Mapping[str, Any]) -> Episode:
     """One like those of training, for which a learner makes meta-parameters of the same shapes."""
     arrays = {name: np.zeros(shape, dtype) for name, (dtype, shape) in record["episode"].items()}
     return Episode(**arrays)._replace(class_count=np.int32(record["class_count"]))

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
-from distmeta.checks import Count, check_fields
+from distmeta.checks import Shots, check_fields
 from distmeta.data.augmentation import Augmentation
 
 
@@ -26,12 +26,12 @@ class Sampling:
       augmentation: Of training images.
     """
 
-    ways: Count = 5
-    shots: Count = 1
-    queries: Count = 5
-    train_ways: Count | None = None
-    train_shots: Count | None = None
-    train_queries: Count | None = None
+    ways: Shots = 5
+    shots: Shots = 1
+    queries: Shots = 5
+    train_ways: Shots | None = None
+    train_shots: Shots | None = None
+    train_queries: Shots | None = None
     augmentation: Augmentation = dataclasses.field(default_factory=Augmentation)
 
     def __post_init__(self) -> None:

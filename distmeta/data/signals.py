@@ -4,16 +4,19 @@ import collections
 import dataclasses
 import hashlib
 import logging
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from distmeta.checks import Seed, checked
 from distmeta.data.array_format import ArrayFormat, as_names, read_arrays
-from distmeta.data.classes import Examples, class_episodes, without_small_classes
+from distmeta.data.classes import Examples, class_episodes, without_copies, without_small_classes
 from distmeta.data.files import DataPath, report_left_out
+from distmeta.data.record import saved_format
 from distmeta.data.sampling import FIVE_WAY_ONE_SHOT, Sampling
 from distmeta.data.source import Source
-from distmeta.data.splits import ClassSplit, Shares, split_by_seed
+from distmeta.data.splits import ClassSplit, Shares, one_spelling, split_by_seed
 from distmeta.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -28,6 +31,7 @@ def signals(
     channels_first: bool | None = None,
     shares: Shares = (0.6, 0.2, 0.2),
     seed: Seed = 0,
+    ordered: bool = True,
 ) -> Source:
     """Classifies windows. Each channel is standardised by the training windows.
 
@@ -40,22 +44,32 @@ def signals(
         channels]`. By default, the longer of the two axes is time.
       shares: The proportions for training, validation and test.
       seed: Fixes the split and the evaluation episodes.
+      ordered: A class's support windows come before its queries, by the array `time` or else by
+        their place in the file. Neighbouring windows are alike, so False flatters a model.
     """
     if path is None:
         raise InputError("Pass --data with an .npz file that holds windows as x and labels as y.")
-    x, y, tasks = read_arrays(path)
+    x, y, tasks, times = read_arrays(path, padded=True)
     assert y is not None
-    labels = as_names(y)
+    layout = ArrayFormat(
+        channels_first=x.shape[1:2] < x.shape[2:] if channels_first is None else channels_first
+    )
+    labels, windows = as_names(y), layout.windows(x)
     if tasks is None and (count := len(np.unique(labels))) < 3 * sampling.ways:
         raise InputError(
             f"{path} has {count} classes, too few to hold some out at WAYS={sampling.ways}. Add an "
             "array `task` with each window's subject or session, and those are held out."
         )
     if tasks is None:
-        held_out = split = split_by_seed(labels, shares, seed, at_least=2)
+        kept, contents = without_copies(x, labels)
+        held_out = split = split_by_seed(kept, shares, seed, at_least=2)
     else:
-        held_out = split_by_seed(as_names(tasks), shares, seed, at_least=1)
-        labels = np.char.add(np.char.add(as_names(tasks), _JOIN), labels)
+        spelled, task_of = np.unique(as_names(tasks), return_inverse=True)
+        usual = one_spelling(spelled.tolist())
+        tasks = np.array([usual.get(name, name) for name in spelled.tolist()])[task_of]
+        kept, contents = without_copies(x, tasks)
+        held_out = split_by_seed(kept, shares, seed, at_least=1)
+        labels = np.char.add(np.char.add(tasks, _JOIN), labels)
         names = np.unique(labels).tolist()
         parts = {part: set(members) for part, members in held_out.classes.items()}
         split = ClassSplit(
@@ -66,26 +80,49 @@ def signals(
     if tasks is not None:
         split = _without_narrow_tasks(split, sampling)
 
-    layout = ArrayFormat(
-        channels_first=x.shape[1:2] < x.shape[2:] if channels_first is None else channels_first
-    )
-    training = layout.windows(x)[np.isin(labels, split.classes["train"])]
+    training = windows[np.isin(labels, split.classes["train"])]
     log.info("Windows: %s of %d samples in %d channels.", f"{len(x):,}", *training.shape[1:])
     mean, scale = training.mean((0, 1), float), training.std((0, 1), float)
     fitted = dataclasses.replace(layout, mean=mean.tolist(), scale=(scale + (scale == 0)).tolist())
 
-    def read_as(format: ArrayFormat) -> Source:
+    # An array of another length is the time within a window.
+    is_timed = times is not None and times.shape[:1] == x.shape[:1]
+    order = times.reshape(len(x), -1)[:, 0] if times is not None and is_timed else np.arange(len(x))
+    if ordered and order.dtype.kind not in "iufMm":
+        raise InputError(f"The times in {path} must be numbers or datetime64, not {order.dtype}.")
+
+    def source_of(format: ArrayFormat, ordered: bool) -> Source:
         inputs = format.inputs(x)
         examples = Examples(
             labels, lambda: (inputs, hashlib.sha256(inputs.data).hexdigest()), format
         )
-        group_of = _task_of if tasks is not None else None
-        source = class_episodes("signals", examples, split, sampling, group_of=group_of, seed=seed)
+        source = class_episodes(
+            "signals",
+            examples,
+            split,
+            sampling,
+            group_of=_task_of if tasks is not None else None,
+            times=order if ordered else None,
+            seed=seed,
+        )
+        forecast = ("time" if is_timed else "the file's order") if ordered else None
         return dataclasses.replace(
-            source, read_as=read_as, members=held_out.classes, against_untrained=True
+            source,
+            settings={**source.settings, "ordered": ordered},
+            record={"forecast": forecast},
+            read_as=read_as,
+            members=held_out.classes,
+            contents=contents,
+            against_untrained=True,
         )
 
-    return read_as(fitted)
+    def read_as(record: Mapping[str, Any]) -> Source:
+        saved: Any = saved_format(record)
+        if channels_first is not None:
+            saved = dataclasses.replace(saved, channels_first=channels_first)
+        return source_of(saved, ordered and record.get("forecast") is not None)
+
+    return source_of(fitted, ordered)
 
 
 def _task_of(label: str) -> str:

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from distmeta.checks import Count, Seed, checked
+from distmeta.checks import Seed, Shots, checked
 from distmeta.data.addresses import Addresses
 from distmeta.data.source import Episode, Source
 
 
 @checked
 def sinusoid(
-    shots: Count = 10, queries: Count = 10, train_shots: Count | None = None, seed: Seed = 0
+    shots: Shots = 10, queries: Shots = 10, train_shots: Shots | None = None, seed: Seed = 0
 ) -> Source:
     """y = A sin(x - p), with A in [0.1, 5], p in [0, pi] and x in [-5, 5]."""
 

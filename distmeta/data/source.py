@@ -49,6 +49,7 @@ class Rows(NamedTuple):
     targets: np.ndarray | None = None  # Class names, or values in their own units.
     tasks: Any = None  # A polars series: the name of each one's task, if there are several.
     faults: Sequence[int] = ()  # Those that could not be read, and get no answer.
+    format: Any = None  # Of a support set: how to read its queries, if it has a say in that.
 
 
 class Format(Protocol):
@@ -57,6 +58,21 @@ class Format(Protocol):
     def support(self, data: Any, targets: Any = None) -> Rows: ...
 
     def queries(self, data: Any) -> Iterator[Rows]: ...
+
+
+class HeldOut(NamedTuple):
+    """What a split's episodes are drawn from, if that is a limited sample, such as eight patients.
+
+    Attributes:
+      kind: Names them in results, in the plural.
+      of: Gives `[tasks, k]`, the numbers of those that each address draws on.
+      wider: A split that holds all of "val" and "test". It shows their spread if every episode of
+        a split draws on the same ones.
+    """
+
+    kind: str
+    of: Callable[[Addresses], np.ndarray]
+    wider: str | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -77,8 +93,11 @@ class Source:
       settings: Plain values that must not change either.
       format: Is saved with the model, so that it can read new files.
       record: Plain values that are saved with it too.
-      read_as: Gives this source under an earlier run's format, if that is fitted to the data.
-      members: The names of each split's classes or tasks, if the user's files decide them.
+      read_as: Takes a run's `data.json`, and gives this source with that run's scaling and other
+        automatic choices. It refuses data that the run's weights cannot serve.
+      members: The names of each split's classes or tasks.
+      contents: By those names, a digest of each one's examples, which stays if it is renamed.
+      held_out: Makes intervals cover new ones of those. Without it, episodes count as independent.
       outputs: The number of classes, if all tasks share them.
       baselines: Scores a batch of episodes without the learner, as `{baseline: {metric: [tasks]}}`.
       against_untrained: Report the learner's baseline without any training, too.
@@ -95,8 +114,10 @@ class Source:
     settings: Mapping[str, object] = dataclasses.field(default_factory=dict)
     format: Format | None = None
     record: Mapping[str, object] = dataclasses.field(default_factory=dict)
-    read_as: Callable[[Any], "Source"] | None = None
+    read_as: Callable[[Mapping[str, Any]], "Source"] | None = None
     members: Mapping[str, Sequence[str]] | None = None
+    contents: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    held_out: HeldOut | None = None
     outputs: int | None = None
     baselines: Callable[[Episode], Mapping[str, Mapping[str, np.ndarray]]] | None = None
     against_untrained: bool = False

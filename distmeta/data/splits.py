@@ -1,7 +1,9 @@
 """Divides classes, or whole tasks, among training, validation and test."""
 
+import collections
+import logging
 import unicodedata
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +13,9 @@ from distmeta.checks import Positive
 from distmeta.data.addresses import Addresses
 from distmeta.data.files import File
 from distmeta.data.source import SPLITS
-from distmeta.errors import InputError
+from distmeta.errors import InputError, some
+
+log = logging.getLogger(__name__)
 
 Shares = Sequence[Positive]  # In proportion to the classes of training, validation and test.
 
@@ -23,24 +27,63 @@ SPLIT_OF = {
 }
 
 
+def plain(name: str) -> str:
+    """A name however it is typed or saved: `Pump  A` is `pump a`, and `007` is `7`."""
+    name = " ".join(name.casefold().split())
+    return (name.lstrip("0") or "0") if name.isdecimal() else name
+
+
+def one_spelling(names: Sequence[str]) -> dict[str, str]:
+    """From each of these distinct names that has another spelling among them to the first one."""
+    alike = [family for family in families(names, plain) if len(family) > 1]
+    if alike:
+        log.warning("Each of these is taken for one name: %s.", some(alike, 10))
+    return {name: family[0] for family in alike for name in family[1:]}
+
+
+def families(names: Iterable[str], family_of: Callable[[str], str]) -> list[list[str]]:
+    """The names in sorted groups, in the order of each group's first."""
+    found = collections.defaultdict(list)
+    for name in sorted(names):
+        found[family_of(name)].append(name)
+    return list(found.values())
+
+
 class ClassSplit(NamedTuple):
     name: str
     classes: Mapping[str, Sequence[str]]  # The class names of "train", "val" and "test".
+    # Classes of one family may be the same thing, so no episode holds two of them.
+    family_of: Callable[[str], str] = plain
 
 
-def split_by_seed(labels: np.ndarray, shares: Shares, seed: int, at_least: int = 0) -> ClassSplit:
-    """Deals the classes out in the given proportions, `at_least` each if there are enough."""
+def split_by_seed(
+    labels: np.ndarray,
+    shares: Shares,
+    seed: int,
+    at_least: int = 0,
+    family_of: Callable[[str], str] = plain,
+) -> ClassSplit:
+    """Deals whole families out in the given proportions, `at_least` each if there are enough."""
+    kin = families(np.unique(labels).tolist(), family_of)
+    name, parts = dealt(len(kin), shares, seed, at_least)
+    classes = {part: [name for i in numbers for name in kin[i]] for part, numbers in parts.items()}
+    return ClassSplit(name, classes, family_of)
+
+
+def dealt(
+    count: int, shares: Shares, seed: int, at_least: int
+) -> tuple[str, dict[str, np.ndarray]]:
+    """A name for this division of the numbers below `count`, and those of each split."""
     if len(shares) != 3:
         raise InputError(f"shares must be three positive numbers, but is {shares}.")
-    shuffled = _shuffled(np.unique(labels), seed)
-    count, fewest = len(shuffled), min(at_least, len(shuffled) // 3)
+    fewest = min(at_least, count // 3)
     first, second = np.round(np.cumsum(shares)[:-1] / sum(shares) * count).astype(int)
     second = np.clip(second, 2 * fewest, count - fewest)
     first = np.clip(first, fewest, second - fewest)
-    parts = [part.tolist() for part in np.split(shuffled, [first, second])]
+    parts = np.split(_shuffled(np.arange(count), seed), [first, second])
     # The name holds all that decides the split, so that evaluation can tell if it has changed.
     name = f"seed {seed}, " + ":".join(f"{share:g}" for share in shares)
-    return ClassSplit(name, dict(zip(SPLITS, parts, strict=True)))
+    return name, dict(zip(SPLITS, parts, strict=True))
 
 
 def completed(split: ClassSplit, seed: int, at_least: int) -> ClassSplit:

@@ -1,11 +1,12 @@
 """Finds the header and the rows of a CSV, TSV or Parquet file, however a spreadsheet saved it."""
 
+import collections
 import contextlib
 import csv
 import difflib
 import io
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ import numpy as np
 import polars as pl
 
 from distmeta.data.files import File, existing
+from distmeta.data.splits import plain
 from distmeta.errors import InputError, some
 
 MAX_COLUMNS = 20_000  # A spreadsheet has 16,384.
@@ -28,6 +30,10 @@ class Sheet(NamedTuple):
     cells: pl.DataFrame  # Trimmed text, with null for an empty cell. Parquet keeps its types.
     lines: np.ndarray  # Each row's number, as a spreadsheet shows it.
     separator: str | None = None
+
+    def column(self, name: str) -> pl.Series:
+        """Under another name, as polars would take one like `*` or `^a$` for a pattern."""
+        return self.cells.get_column(name).alias("cell")
 
     def where(self, keep: np.ndarray) -> "Sheet":
         if keep.all():
@@ -45,11 +51,26 @@ class Sheet(NamedTuple):
             )
 
 
-def read_sheet(data: Any, is_wanted: Callable[[str], bool]) -> Sheet:
+def read_sheet(data: Any, wanted: Collection[str]) -> Sheet:
     """Reads a file, a folder with one table in it, or a data frame.
 
-    The header is the first line with the most names that `is_wanted`. That tells it from titles.
+    The header is the first line with the most `wanted` names. That tells it from titles. A name in
+    another case gets the spelling that is wanted.
     """
+    spellings = {plain(name): name for name in wanted}
+    sheet = _read(data, lambda name: plain(name) in spellings)
+    names = sheet.cells.columns
+    counts = collections.Counter(map(plain, names))
+    sheet.cells.columns = [
+        spellings.get(plain(name), name)
+        if counts[plain(name)] == 1 and name not in wanted
+        else name
+        for name in names
+    ]
+    return sheet
+
+
+def _read(data: Any, is_wanted: Callable[[str], bool]) -> Sheet:
     if isinstance(data, File):
         content = data.read()
         return _read_text(str(data), content, content[:_HEAD_BYTES], is_wanted)
@@ -174,7 +195,7 @@ def _fault(source: Path | bytes, separator: str, skipped: int, width: int, error
 
 def _check_quotes(sheet: Sheet, newline: str, width: int) -> None:
     """Two stray quotes, such as ditto marks, would turn all the rows between them into one cell."""
-    for column in sheet.cells:
+    for column in map(sheet.column, sheet.cells.columns):
         if column.str.contains(newline, literal=True).any():
             breaks = column.str.count_matches(newline, literal=True)
             cuts = column.str.count_matches(sheet.separator or ",", literal=True)
@@ -199,4 +220,5 @@ def _check_names(name: str, header: Sequence[str]) -> None:
 
 def _trimmed(text: pl.Expr) -> pl.Expr:
     stripped = text.str.strip_chars()
-    return pl.when(stripped != "").then(stripped).name.keep()
+    # `distmeta predict` puts an apostrophe before text that a spreadsheet would run.
+    return pl.when(stripped != "").then(stripped.str.replace(r"^'([=+\-@])", "${1}")).name.keep()

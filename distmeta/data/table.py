@@ -3,17 +3,20 @@
 import hashlib
 import json
 import logging
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Literal
 
 import numpy as np
+import polars as pl
 
-from distmeta.checks import Count, Seed, checked
-from distmeta.data import cells
+from distmeta.checks import Seed, Shots, checked
+from distmeta.data import cells, forecasts, suspects
 from distmeta.data.addresses import Addresses
 from distmeta.data.cells import Decimal, Kind
-from distmeta.data.source import SPLITS, Episode, Source
-from distmeta.data.splits import ClassSplit, Shares, split_by_seed
+from distmeta.data.record import saved_format
+from distmeta.data.rows import group_contents, repeated
+from distmeta.data.source import SPLITS, Episode, HeldOut, Source
+from distmeta.data.splits import ClassSplit, Shares, one_spelling, split_by_seed
 from distmeta.data.spreadsheet import Sheet, read_sheet
 from distmeta.data.table_baselines import table_baselines
 from distmeta.data.table_format import (
@@ -23,7 +26,7 @@ from distmeta.data.table_format import (
     complete_rows,
     fit_column,
 )
-from distmeta.data.tasks import numbered, row_sampler
+from distmeta.data.tasks import numbered, row_sampler, task_at
 from distmeta.errors import InputError, some
 
 log = logging.getLogger(__name__)
@@ -36,10 +39,10 @@ def table(
     target_column: str | None = None,
     drop_columns: Sequence[str] = (),
     text_columns: Sequence[str] = (),
-    time_column: str | None = None,
-    shots: Count = 10,
-    queries: Count = 10,
-    train_shots: Count | None = None,
+    time_column: str | Literal[False] | None = None,
+    shots: Shots = 10,
+    queries: Shots = 10,
+    train_shots: Shots | None = None,
     decimal: Decimal | None = None,
     shares: Shares = (0.6, 0.2, 0.2),
     seed: Seed = 0,
@@ -52,7 +55,8 @@ def table(
       target_column: What to predict. Text, or only 0 and 1, means classes.
       drop_columns: Those that are not inputs.
       text_columns: Those whose numbers are codes of categories.
-      time_column: Makes an episode's support rows come before its queries.
+      time_column: Makes an episode's support rows come before its queries. By default it is the
+        table's column of dates, if it has one. False draws the rows at random.
       shots: Support rows in an episode.
       queries: Query rows in an episode.
       train_shots: `shots` in training, if it differs.
@@ -62,9 +66,9 @@ def table(
     """
     if path is None:
         raise InputError("Pass --data with a CSV, TSV or Parquet file.")
-    times = [time_column] if time_column else []
-    named = [*filter(None, (task_column, target_column)), *drop_columns, *text_columns, *times]
-    sheet = read_sheet(path, set(named).__contains__)
+    named = [name for name in (task_column, target_column, time_column) if name]
+    named += [*drop_columns, *text_columns]
+    sheet = read_sheet(path, named)
     sheet.require(named, "though the settings name it")
     if task_column is None or target_column is None or task_column == target_column:
         raise InputError(
@@ -80,26 +84,37 @@ def table(
     mark = decimal or cells.decimal_mark(sheet, [n for n in kinds if kinds[n] == "number"])
     target = Column(target_column, kinds.pop(target_column))
     sheet = complete_rows(sheet, task_column, target, mark)
-    names, task_of = numbered(cells.labels(sheet, task_column, are_tasks=True))
+    if target.kind == "number":
+        suspects.check_targets(sheet, target.name, target.read(sheet, mark))
+    tasks = cells.labels(sheet, task_column, are_tasks=True)
+    names, task_of = numbered(tasks.replace(one_spelling(tasks.unique().to_list())))
     sizes = np.bincount(task_of)
     # A lone row, such as a total, is never of use, and must not change the split.
     split = split_by_seed(names[sizes > 1], shares, seed, at_least=1)
-    pools = _pools(split, names, sizes, shots, train_shots or shots)
-    training = sheet.where(np.isin(task_of, pools["train"]))
+    rows = pl.DataFrame({str(i): sheet.column(x) for i, x in enumerate([*kinds, target_column])})
+    copies = repeated(contents := group_contents(rows.hash_rows().to_numpy(), names, task_of))
+    if lines := [f"{name} (of {original})" for name, original in copies.items()]:
+        log.warning("Left out the tasks that are copies: %s.", some(lines, 20))
+    pools = _pools(split, names, sizes, copies, shots, train_shots or shots)
+    is_training = np.isin(task_of, pools["train"])
+    training = sheet.where(is_training)
     fitted = TableFormat(
         task_column,
-        _fit_target(sheet, training, target, task_column, mark),
+        _fit_target(sheet, training, target, task_of[is_training], mark),
         [fit_column(training, name, kind, mark) for name, kind in kinds.items()],
         sheet.separator,
         mark,
     )
     _check_inputs(fitted, pools)
-    draw_rows = row_sampler(task_of, pools, _times(sheet, time_column, mark))
 
-    def read_as(format: TableFormat) -> Source:
-        sheet.require([column.name for column in format.features], "which the run was trained with")
+    def source_of(format: TableFormat, forecast: str | None, skips_ties: bool = True) -> Source:
         x, y = format.inputs(sheet, mark), format.target.encoded(format.target.read(sheet, mark))
         classes = len(format.target.categories)
+        times, usable = forecasts.times(sheet, forecast, mark, is_asked=bool(time_column)), pools
+        if times is not None and np.isnan(times).any():
+            dated = np.bincount(task_of, ~np.isnan(times)).astype(int)
+            usable = _pools(split, names, dated, copies, shots, train_shots or shots)
+        draw_rows = row_sampler(task_of, usable, times, skips_ties)
 
         def sample(addresses: Addresses) -> Episode:
             count = train_shots if train_shots and addresses.training else shots
@@ -116,7 +131,6 @@ def table(
         digest = hashlib.sha256(json.dumps(split.classes).encode())
         for array in (x, y, task_of.astype("<i8")):
             digest.update(array.data)
-        rows = {part: np.flatnonzero(np.isin(task_of, pools[part])) for part in ("train", "val")}
         return Source(
             name="table",
             sample=sample,
@@ -124,19 +138,70 @@ def table(
             seed=seed,
             split_name=split.name,
             digest=digest.hexdigest(),
-            settings={"sizes": (shots, queries, train_shots), "time_column": time_column},
+            settings={"sizes": (shots, queries, train_shots), "time_column": forecast},
             format=format,
+            record={"forecast": forecast, "skips_ties": skips_ties, "dropped": list(drop_columns)},
             read_as=read_as,
             members=split.classes,
+            contents={name: x for name, x in contents.items() if name not in copies},
+            held_out=HeldOut("tasks", lambda addresses: task_at(addresses, usable)[:, None]),
             outputs=classes or None,
-            baselines=table_baselines(x, y, classes, rows, sample, seed),
+            baselines=table_baselines(x, y, classes, task_of, is_training, sample, seed),
         )
 
-    return read_as(fitted)
+    def read_as(record: Mapping[str, Any]) -> Source:
+        saved: Any = saved_format(record)
+        _check_same_columns(saved, fitted, sheet, record.get("dropped"), drop_columns, text_columns)
+        own = record.get("forecast") if time_column is None else forecast
+        if own is not None:
+            sheet.require([own], "by which the run forecasts")
+        is_same = json.dumps(vars(saved)) == json.dumps(vars(fitted)) and own == forecast
+        skips_ties = record.get("skips_ties", False)
+        return source if is_same and skips_ties else source_of(saved, own, skips_ties)
+
+    forecast = time_column or None
+    if time_column is None:
+        forecast = forecasts.date_column(sheet, task_of, kinds, drop_columns)
+    source = source_of(fitted, forecast)
+    return source
+
+
+def _check_same_columns(
+    saved: TableFormat,
+    now: TableFormat,
+    sheet: Sheet,
+    was_dropped: Sequence[str] | None,
+    dropped: Sequence[str],
+    texts: Sequence[str],
+) -> None:
+    """A run's weights fix its target and inputs, so other settings could only be ignored."""
+    inputs = {column.name: column.kind for column in saved.features}
+    sheet.require(list(inputs), "which the run was trained with")
+    unused = {column.name for column in now.features} - inputs.keys()
+    kinds = inputs | {saved.target.name: saved.target.kind}
+    differences = {
+        "TARGET_COLUMN": {saved.target.name} - {now.target.name},
+        "TASK_COLUMN": {saved.task}.intersection(sheet.cells.columns) - {now.task},
+        "DROP_COLUMNS": (inputs.keys() & dropped)
+        | unused.intersection(unused if was_dropped is None else was_dropped),
+        "TEXT_COLUMNS": {name for name in texts if kinds.get(name, "text") != "text"},
+    }
+    for setting, columns in differences.items():
+        if columns:
+            raise InputError(
+                f"{setting} differs from the run's in {some(sorted(map(repr, columns)))}, and its "
+                "weights only serve the columns that they were trained on. Restore it, or train "
+                "in another run directory."
+            )
 
 
 def _pools(
-    split: ClassSplit, names: np.ndarray, sizes: np.ndarray, shots: int, train_shots: int
+    split: ClassSplit,
+    names: np.ndarray,
+    sizes: np.ndarray,
+    copies: Collection[str],
+    shots: int,
+    train_shots: int,
 ) -> dict[str, np.ndarray]:
     """Each split's tasks that have a row to spare for a query."""
     if (count := np.sum(sizes > 1)) < 3:
@@ -146,14 +211,14 @@ def _pools(
         )
     pools, small = {}, [f"{name} (1)" for name in names[sizes == 1]]
     for part in SPLITS:
-        tasks = np.searchsorted(names, sorted(split.classes[part]))
+        tasks = np.searchsorted(names, sorted(set(split.classes[part]).difference(copies)))
         needed = 1 + (max(shots, train_shots) if part == "train" else shots)
         pools[part] = tasks[sizes[tasks] >= needed]
         small += [f"{names[task]} ({sizes[task]})" for task in tasks[sizes[tasks] < needed]]
         if not len(pools[part]):
             raise InputError(
                 f"An episode needs a task of {needed} rows, but the largest in the {part} split "
-                f"has {sizes[tasks].max()}. Lower SHOTS, or check TASK_COLUMN."
+                f"has {sizes[tasks].max(initial=0)}. Lower SHOTS, or check TASK_COLUMN."
             )
     if small:
         log.warning("Left out the tasks with no more rows than SHOTS: %s.", some(small, 1000))
@@ -161,15 +226,14 @@ def _pools(
 
 
 def _fit_target(
-    sheet: Sheet, training: Sheet, target: Column, task: str, decimal: Decimal | None
+    sheet: Sheet, training: Sheet, target: Column, task_of: np.ndarray, decimal: Decimal | None
 ) -> Column:
     name = target.name
     if target.kind == "time":
         raise InputError(f"The target {name!r} holds times. Give it as a number, such as days.")
     if target.kind == "number" and set(cells.labels(sheet, name).unique().head(3)) != {"0", "1"}:
         values = cells.values(training, name, "number", decimal)
-        _, task_of = numbered(cells.labels(training, task, are_tasks=True))
-        means = np.bincount(task_of, values) / np.bincount(task_of)
+        means = np.bincount(task_of, values) / np.maximum(np.bincount(task_of), 1)
         # What is left to predict once a task's level is known should be of size 1.
         within = max(np.std(values - means[task_of]), 1e-4 * values.std())
         return Column(name, "number", values.mean().item(), float(within) or 1.0)
@@ -180,16 +244,6 @@ def _fit_target(
             f"2 to {MAX_CATEGORIES}."
         )
     return Column(name, "text", categories=classes)
-
-
-def _times(sheet: Sheet, name: str | None, decimal: Decimal | None) -> np.ndarray | None:
-    if name is None:
-        return None
-    kind = cells.kind_of(sheet, name)
-    times = cells.values(sheet, name, "time" if kind == "text" else kind, decimal)
-    if missing := sheet.lines[np.isnan(times)].tolist():
-        raise InputError(f"These rows of {sheet.name} have no {name!r}: {some(missing, 10)}.")
-    return times
 
 
 def _check_inputs(format: TableFormat, pools: dict[str, np.ndarray]) -> None:

@@ -1,17 +1,19 @@
 """What a table's user could do without meta-learning, scored on the same episodes."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from distmeta.data.addresses import Addresses, first_step
+from distmeta.data.rows import grouped
 from distmeta.data.source import Episode
 
 _PENALTIES = 10.0 ** np.arange(-4, 4.1, 0.5)  # Beside the mean squared error.
 _TUNING_EPISODES = 500
 _POOLED_VALUES = 10**7  # The pooled model sees a random sample of the rows, of about this size.
 _RANDOM_FEATURES = 256
+_OFFSET_SHARES = 0, 0.25, 0.5, 0.75, 0.9, 1
 
 Predict = Callable[[np.ndarray], np.ndarray]
 
@@ -20,13 +22,15 @@ def table_baselines(
     x: np.ndarray,
     y: np.ndarray,
     classes: int,
-    rows: Mapping[str, np.ndarray],
+    task_of: np.ndarray,
+    is_training: np.ndarray,
     sample: Callable[[Addresses], Episode],
     seed: int,
 ) -> Callable[[Episode], dict[str, dict[str, np.ndarray]]]:
     """Scores episodes by `support_mean`, `ridge` and `pooled`, each tuned on validation tasks.
 
-    For classes they regress on one-hot targets, and pick the largest output.
+    For classes they regress on one-hot targets, and pick the largest output. For values, `pooled`
+    may add a share of the support set's mean error, as the learner does.
     """
 
     def vectors(y: np.ndarray) -> np.ndarray:
@@ -39,28 +43,47 @@ def table_baselines(
         fit = ridge_path(tasks.support_x, vectors(tasks.support_y))
         return lambda penalty: fit(penalty)(tasks.query_x)
 
+    def pooled_models(expand: Predict, rows: np.ndarray) -> Iterator[Predict]:
+        """Of the expanded inputs: fitted to the rows, and to how they differ within each task."""
+        features, targets = expand(x[rows]), vectors(y[rows])
+        yield from map(ridge_path(features, targets), _PENALTIES)
+        if not classes:
+            within = (_centred(each, task_of[rows]) for each in (features, targets))
+            yield from map(ridge_path(*within), _PENALTIES)
+
+    def with_offset(model: Predict, tasks: Episode) -> Callable[[float], np.ndarray]:
+        offset = (vectors(tasks.support_y) - model(tasks.support_x)).mean(1, keepdims=True)
+        outputs = model(tasks.query_x)
+        return lambda share: outputs + share * offset
+
+    def expanded(expand: Predict, tasks: Episode) -> Episode:
+        return tasks._replace(support_x=expand(tasks.support_x), query_x=expand(tasks.query_x))
+
     @functools.cache
-    def tuned() -> tuple[float, Predict]:
+    def tuned() -> tuple[float, Callable[[Episode], np.ndarray]]:
         tasks = sample(first_step(seed, "val", np.arange(_TUNING_EPISODES)))
         outputs = per_task(tasks)
         penalty = min(_PENALTIES, key=lambda p: errors(outputs(p), tasks.query_y).mean())
         rng = np.random.default_rng(seed)
         count = _POOLED_VALUES // (x.shape[1] + _RANDOM_FEATURES)
-        train, val = (rng.permutation(rows[part])[:count] for part in ("train", "val"))
+        rows = rng.permutation(np.flatnonzero(is_training))[:count]
         candidates = []
         for expand in (np.asarray, _with_random_features(rng, x.shape[1])):
-            fit, held_out = ridge_path(expand(x[train]), vectors(y[train])), expand(x[val])
-            for model in map(fit, _PENALTIES):
-                candidates.append((errors(model(held_out), y[val]).mean(), model, expand))
-        _, model, expand = min(candidates, key=lambda candidate: candidate[0])
-        return penalty, lambda x: model(expand(x))
+            held_out = expanded(expand, tasks)
+            for model in pooled_models(expand, rows):
+                outputs = with_offset(model, held_out)
+                for share in (0,) if classes else _OFFSET_SHARES:
+                    error = errors(outputs(share), tasks.query_y).mean()
+                    candidates.append((error, model, expand, share))
+        _, model, expand, share = min(candidates, key=lambda candidate: candidate[0])
+        return penalty, lambda tasks: with_offset(model, expanded(expand, tasks))(share)
 
     def score(tasks: Episode) -> dict[str, dict[str, np.ndarray]]:
         penalty, pooled = tuned()
         outputs = {
             "support_mean": vectors(tasks.support_y).mean(1, keepdims=True),
             "ridge": per_task(tasks)(penalty),
-            "pooled": pooled(tasks.query_x),
+            "pooled": pooled(tasks),
         }
         means = {name: errors(guess, tasks.query_y).mean(1) for name, guess in outputs.items()}
         if classes:
@@ -85,6 +108,13 @@ def ridge_path(x: np.ndarray, y: np.ndarray) -> Callable[[float], Predict]:
         return lambda queries: queries @ weights + (y_mean - x_mean @ weights)
 
     return fit
+
+
+def _centred(values: np.ndarray, task_of: np.ndarray) -> np.ndarray:
+    """Each task's rows are moved to the mean of all."""
+    order, starts, counts = grouped(group_of := np.unique(task_of, return_inverse=True)[1])
+    means = np.add.reduceat(values[order], starts, dtype=float) / counts[:, None]
+    return values - means[group_of] + values.mean(0)
 
 
 def _with_random_features(rng: np.random.Generator, width: int) -> Predict:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from distmeta.data import cells
+from distmeta.data import cells, suspects
 from distmeta.data.cells import Decimal, Kind
 from distmeta.data.source import Rows
 from distmeta.data.spreadsheet import Sheet, read_sheet
@@ -28,6 +28,7 @@ class Column(NamedTuple):
     scale: float = 1.0
     has_gaps: bool = False  # A further input then says whether the cell was missing.
     categories: Sequence[str] = ()
+    filled: float | None = None  # The share of training's cells that were not empty.
 
     @property
     def width(self) -> int:
@@ -58,14 +59,24 @@ def fit_column(sheet: Sheet, name: str, kind: Kind, decimal: Decimal | None) -> 
         ranked = counts.sort("count", "cell", descending=[True, False])
         # A category that occurs once can only be memorised.
         common = ranked.filter(pl.col("count") > 1)["cell"].head(MAX_CATEGORIES)
-        return Column(name, kind, categories=common.to_list())
+        return Column(
+            name,
+            kind,
+            categories=common.to_list(),
+            filled=int(counts["count"].sum()) / len(sheet.lines),
+        )
     values = cells.values(sheet, name, kind, decimal)
     present = values[~np.isnan(values)]
     if not len(present) or present.min() == present.max():
         # Nothing can be learned from it, so a new value must not move a prediction.
         return Column(name, kind, scale=0.0, has_gaps=0 < len(present) < len(values))
     return Column(
-        name, kind, present.mean().item(), present.std().item(), len(present) < len(values)
+        name,
+        kind,
+        present.mean().item(),
+        present.std().item(),
+        len(present) < len(values),
+        filled=len(present) / len(values),
     )
 
 
@@ -117,12 +128,10 @@ class TableFormat:
         sheet, decimal = self._read(data, self.target.name)
         sheet = complete_rows(sheet, self.task, self.target, decimal)
         targets = self.target.read(sheet, decimal)
-        return Rows(
-            self.inputs(sheet, decimal),
-            None,
-            targets,
-            cells.labels(sheet, self.task, are_tasks=True),
-        )
+        tasks = cells.labels(sheet, self.task, are_tasks=True)
+        if self.target.kind == "number":
+            suspects.check_support(sheet, self.target.name, targets, tasks, self.target.scale)
+        return Rows(self.inputs(sheet, decimal), None, targets, tasks)
 
     def queries(self, data: Any) -> Iterator[Rows]:
         sheet, decimal = self._read(data)
@@ -141,13 +150,16 @@ class TableFormat:
 
     def _read(self, data: Any, *more: str) -> tuple[Sheet, Decimal | None]:
         needed = [self.task, *more, *(column.name for column in self.features)]
-        sheet = read_sheet(data, set(needed).__contains__)
+        sheet = read_sheet(data, needed)
         sheet.require(needed, "which the model was trained with")
         if not len(sheet.lines):
             raise InputError(f"{sheet.name} has a header, but no rows.")
         numeric = [c.name for c in (*self.features, self.target) if c.kind == "number"]
-        shown = cells.decimal_mark(sheet, [name for name in numeric if name in sheet.cells])
-        return sheet, shown or (self.decimal if sheet.separator == self.separator else None)
+        numeric = [name for name in numeric if name in sheet.cells]
+        decimal = cells.decimal_mark(sheet, numeric, (self.separator, self.decimal))
+        for column in self.features:
+            _check_input(sheet, column, decimal)
+        return sheet, decimal
 
 
 def complete_rows(sheet: Sheet, task: str, target: Column, decimal: Decimal | None) -> Sheet:
@@ -163,6 +175,27 @@ def complete_rows(sheet: Sheet, task: str, target: Column, decimal: Decimal | No
     if not keep.any():
         raise InputError(f"No row of {sheet.name} has both {task!r} and {target.name!r}.")
     return sheet.where(keep)
+
+
+def _check_input(sheet: Sheet, column: Column, decimal: Decimal | None) -> None:
+    """Refuses new cells that would quietly count as something that they are not."""
+    if column.kind == "text":
+        empty = cells.text(sheet, column.name).is_null().to_numpy()
+        filled = column.filled if column.categories else None
+    elif column.scale:
+        values = cells.values(sheet, column.name, column.kind, decimal)
+        far = np.abs(values - column.mean) > 2 * _FAR * column.scale
+        suspects.refuse_marks(sheet, column.name, values, far)
+        empty, filled = np.isnan(values), column.filled or float(not column.has_gaps)
+    else:
+        return
+    if len(empty) > 1 and empty.all() and (1 - (filled or 0)) ** len(empty) < 1e-3:
+        raise InputError(
+            f"The column {column.name!r} of {sheet.name} is empty in every row, which it was not "
+            "in training. Fill it in, or train with it in DROP_COLUMNS."
+        )
+    if filled == 1 and (lines := sheet.lines[empty].tolist()):
+        log.warning("%r was never empty in training, but is in row %s.", column.name, some(lines))
 
 
 def _report(sheet: Sheet, dropped: np.ndarray, name: str) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from distmeta.cache import build_once, cache_path
-from distmeta.checks import Count, Seed, checked
+from distmeta.checks import Seed, Side, checked
 from distmeta.data.classes import Examples, class_episodes
 from distmeta.data.decoding import Decoding
 from distmeta.data.files import DataPath
@@ -27,7 +27,7 @@ def tfds_images(
     name: str,
     path: DataPath = None,
     sampling: Sampling = FIVE_WAY_ONE_SHOT,
-    image_size: Count = 32,
+    image_size: Side = 32,
     colour: bool = True,
     label: str = "label",
     shares: Shares = (0.6, 0.2, 0.2),

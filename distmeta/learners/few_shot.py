@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.typing import ArrayLike
 
 from distmeta.data.source import Episode
@@ -18,6 +19,7 @@ from distmeta.learners.nearest_neighbour import nearest_neighbour
 from distmeta.learners.network import Network, as_network
 from distmeta.learners.roles import below, marks
 from distmeta.names import Path
+from distmeta.patterns import pattern, patterned
 
 # `(weights, x, dropout key, support_x) -> outputs`, as `Network.run`.
 Apply = Callable[[PyTree, jax.Array, jax.Array | None, jax.Array | None], jax.Array]
@@ -134,6 +136,12 @@ class Method:
             adapt=self._adapt,
             predict=lambda adapted, x: self._predict(adapted, jnp.asarray(x)),
             protocol="transductive" if self.network.transductive else "inductive",
+            independent=all(
+                getattr(part, "__module__", "").startswith("distmeta.")
+                for part in (self.fit, self.network.module)
+            ),
+            signature=self._signature,
+            warm_shared=self.network.running_statistics,
             settings={"method": self.name, "network": self.network, **self.settings},
             learned=self.learned,
         )
@@ -177,6 +185,24 @@ class Method:
         if learn_offset and self.network.task_offset and not supervised.is_class(task.support_y):
             meta = meta._replace(params=meta.params | offsets.first_params())
         return self.extend(meta, made, task)
+
+    def _signature(self, meta: Meta, task: Episode) -> jax.Array:
+        """The model's outputs for made-up inputs, small and large."""
+        network = Network(self.network.module, head=self.network.head)
+        headless, like = self._headless(task.support_y), task.support_x
+        x = pattern((8, *like.shape[1:]))
+        if like.dtype.kind == "f":
+            x = (x.T * jnp.array([1, 5]).repeat(4)).T.astype(like.dtype)
+        else:
+            x = (x > 0).astype(like.dtype) * (255 if like.dtype == np.uint8 else 1)
+        made = jax.eval_shape(lambda: network.init(jax.random.key(0), x, headless).variables)
+        # A method may keep some of the model's weights elsewhere.
+        weights = flatten_dict(patterned(made["params"])) | flatten_dict(meta.params["model"])
+        averages = jax.tree.map(jnp.ones_like, made.get("batch_stats"))
+        with jax.default_matmul_precision("highest"):
+            outputs = network.run(unflatten_dict(weights), x, averages=averages, headless=headless)
+        outputs = outputs.reshape(len(x), -1)
+        return jnp.concatenate([outputs[:, 0], abs(outputs).mean(1)])
 
     def _frozen(self, params: PyTree, task: Episode) -> PyTree:
         """What a method keeps for each weight, such as its rate, is frozen with it."""

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from flax import traverse_util
 
-from distmeta.checks import Count, Natural, Positive, Rate, check, check_fields
+from distmeta.checks import Count, InnerSteps, Positive, Rate, check, check_fields
 from distmeta.errors import InputError
 from distmeta.gradients.unrolled import Mode, unroll
 from distmeta.learner import PyTree
@@ -42,8 +42,8 @@ class InnerLoop:
     """
 
     rate: Rate | None = None
-    steps: Natural = 1
-    eval_steps: Natural | None = None
+    steps: InnerSteps = 1
+    eval_steps: InnerSteps | None = None
     optimizer: Alias | optax.GradientTransformation | None = None
     batch_size: Count | None = None
     store_every: Count | None = None

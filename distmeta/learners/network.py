@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Literal
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -84,7 +84,7 @@ class Network:
 
     def roles(self, x: jax.Array) -> Roles:
         """Which weights are frozen and which do not adapt, when the inputs are like `x`."""
-        if not (self.frozen or self.fine_tune_from or self.adapted is not None):
+        if not (self.frozen or self.fine_tune_from or self.adapted is not None or self._backbones):
             return Roles()
         return self._roles(x.shape[1:], x.dtype)
 
@@ -95,9 +95,27 @@ class Network:
             passes = []
             x = jax.ShapeDtypeStruct((2, *shape), dtype)
             jax.eval_shape(lambda x: passes.append(self.init(jax.random.key(0), x)), x)
-            return assign(passes[0], self.frozen, self.fine_tune_from, self.adapted)
+            frozen, start = list(self.frozen), self.fine_tune_from
+            for backbone in self._backbones if start is None else ():
+                start = start or backbone.fine_tune_from
+                is_run = any("backbone" in layer for layer in passes[0].layers)
+                frozen += ["backbone"] * (start is None and is_run)
+            return assign(passes[0], frozen, start, self.adapted)
 
         return roles
+
+    @functools.cached_property
+    def _backbones(self) -> list[Any]:
+        """The pretrained ones among the module's fields. Each says how much of it is frozen."""
+
+        def within(module: nn.Module) -> Iterator[Any]:
+            for value in vars(module).values():
+                if hasattr(type(value), "fine_tune_from"):
+                    yield value
+                elif isinstance(value, nn.Module) and value is not module.parent:
+                    yield from within(value)
+
+        return list(within(self.module))
 
     def check_layout(self, x: jax.Array) -> None:
         """Refuses batch norm whose rows are not the examples, which would let queries mix."""

@@ -109,6 +109,7 @@ def subspace(
         baselines=lambda meta, score: {"pca": score(pca, meta), "random": score(evaluate, None)},
         check=check,
         protocol="a column each",
+        warm_shared=True,
         settings={"estimator": estimator, "hidden": hidden, "norm": (norm, kappa, norm_rate)},
         record={"subspace": True},
     )

@@ -11,6 +11,9 @@ from flax.traverse_util import unflatten_dict
 from distmeta.kernels.convolution import centred, convolve
 from distmeta.learner import PyTree
 
+# The names of all that a plain one holds.
+ARRAYS = r"(layer\d\.\d+\.)?(conv\d|bn\d|downsample\.[01])\.\w+|fc\..*"
+
 
 class NormedConv(nn.Module):
     """Batch norm keeps its pretrained statistics, so it is just a scale and a bias."""

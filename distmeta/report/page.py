@@ -100,12 +100,13 @@ def _speed(run: Run) -> dict[str, float | None]:
 
 
 def _interval(point: Point | None) -> str:
-    """To the interval's second digit."""
+    """To the interval's second digit, or the mean's third if that is finer."""
     if not point or point["mean"] is None:
         return "not finite" if point else ""
     if not point["ci95"]:
         return f"{point['mean']:.4g}"
-    digits = max(0, 1 - math.floor(math.log10(point["ci95"])))
+    finest = min(point["ci95"], abs(point["mean"]) / 10 or math.inf)
+    digits = max(0, 1 - math.floor(math.log10(max(finest, point["ci95"] / 100))))
     return f"{point['mean']:,.{digits}f} ± {point['ci95']:,.{digits}f}"
 
 

@@ -1,6 +1,7 @@
 """Reads runs, and groups those that differ only in their seed."""
 
 import json
+import math
 import os
 import statistics
 from collections.abc import Sequence
@@ -9,6 +10,8 @@ from typing import Any, NamedTuple
 from scipy.special import stdtrit
 
 from distmeta.errors import InputError
+from distmeta.runtime import lengths
+from distmeta.runtime.probe_comparison import differences
 from distmeta.runtime.storage import read_lines, resolve
 
 Point = dict[str, Any]  # A `mean` and a `ci95`, either of which may be None.
@@ -21,6 +24,13 @@ class Run(NamedTuple):
     attempt: dict[str, Any]  # The last.
     lines: list[dict[str, Any]]
     result: dict[str, Any] | None
+    history: dict[str, str]  # What sets it apart from a run that had its last settings throughout.
+
+    @property
+    def is_extended(self) -> bool:
+        """Whether it has trained on since its result."""
+        last = self.result["last_step"] if self.result else math.inf
+        return any(line["step"] > last for line in self.lines)
 
     @property
     def seed(self) -> str:
@@ -33,6 +43,7 @@ class Run(NamedTuple):
         named = attempt["bindings"] or attempt["settings"]
         config = {attempt["macros"].get(name, name): value for name, value in named.items()}
         config |= {"STEPS": str(attempt["steps"]), "data": attempt["data"]["name"]}
+        config |= self.history
         config["data digest"] = (attempt["data"]["digest"] or "")[:12]
         return {name: value for name, value in config.items() if name not in _SEEDS}
 
@@ -51,8 +62,38 @@ def read_runs(workdirs: Sequence[str]) -> list[Run]:
         file = path / "result.json"
         result = json.loads(file.read_bytes()) if file.exists() else None
         lines = read_lines(path / "metrics.jsonl")
-        runs.append(Run(os.path.relpath(f"/{path}", shared), attempts[-1], lines, result))
-    return runs
+        name = os.path.relpath(f"/{path}", shared)
+        runs.append(Run(name, attempts[-1], lines, result, _history(attempts)))
+    return _with_computations(runs)
+
+
+def _history(attempts: list[dict[str, Any]]) -> dict[str, str]:
+    steps = attempts[-1]["steps"]
+    phases = lengths.shortened(lengths.taken(attempts, steps), steps)
+    found = {lengths.MACRO: phases, "continued from": attempts[0].get("continued_from")}
+    return {name: str(value) for name, value in found.items() if value}
+
+
+def _with_computations(runs: list[Run]) -> list[Run]:
+    """Runs with the same settings may have had other code or rates. That becomes a setting too."""
+
+    def alike(a: Run, b: Run) -> bool:
+        if a.result and b.result and a.result.get("interval") != b.result.get("interval"):
+            return False
+        if a.is_extended or b.is_extended:
+            return False
+        if "probe" in a.attempt and "probe" in b.attempt:
+            return not differences(a.attempt, b.attempt)
+        return bool(a.attempt["bindings"] and b.attempt["bindings"])  # A program's rate is unknown.
+
+    named = []
+    for run in runs:
+        peers = [other for other in runs if other.config == run.config]
+        first = next(other for other in peers if other is run or alike(other, run))
+        if any(other is not peers[0] and not alike(peers[0], other) for other in peers):
+            run = run._replace(history=run.history | {"computes": f"as {first.name}"})
+        named.append(run)
+    return named
 
 
 def grouped(runs: Sequence[Run]) -> list[list[Run]]:
@@ -69,12 +110,14 @@ def grouped(runs: Sequence[Run]) -> list[list[Run]]:
 
 
 def pooled(points: Sequence[Point]) -> Point:
-    """The mean over seeds. Its interval joins their spread with that of the shared episodes."""
+    """The mean over seeds. Its interval joins their spread with that of the shared test."""
     if len(points) == 1:
         return points[0]
     if any(point["mean"] is None for point in points):
         return {"mean": None, "ci95": None}
     means, count = [point["mean"] for point in points], len(points)
     seeds = stdtrit(count - 1, 0.975) * statistics.stdev(means) / count**0.5
-    episodes = statistics.fmean(point["ci95"] or 0 for point in points)
+    if any(point["ci95"] is None for point in points):
+        return {"mean": statistics.fmean(means), "ci95": None}
+    episodes = statistics.fmean(point["ci95"] for point in points)
     return {"mean": statistics.fmean(means), "ci95": float(seeds**2 + episodes**2) ** 0.5}

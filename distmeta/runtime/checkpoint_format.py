@@ -54,16 +54,17 @@ def read(path: epath.Path) -> Saved:
     return _read(path)
 
 
-def write_score(path: epath.Path, score: float) -> None:
-    write_whole(path / "score.json", to_json(_sealed({"score": score})))
+def write_score(path: epath.Path, score: float, signature: list[float] | None = None) -> None:
+    record = {"score": score} | ({"signature": signature} if signature else {})
+    write_whole(path / "score.json", to_json(_sealed(json.loads(to_json(record)))))
 
 
-def read_score(path: epath.Path) -> float | None:
-    """A checkpoint's validation score, if it has one."""
+def read_score(path: epath.Path) -> dict[str, Any]:
+    """A checkpoint's validation `score` and its model's `signature`, as far as it has them."""
     try:
-        return _unsealed(json.loads((path / "score.json").read_bytes()))["score"]
+        return _unsealed(json.loads((path / "score.json").read_bytes()))
     except FileNotFoundError:
-        return None
+        return {}
     except ValueError as error:
         raise Damaged("its score.json is not JSON") from error
 

@@ -7,6 +7,7 @@ import contextlib
 import itertools
 import logging
 import math
+import shutil
 from collections.abc import Callable
 
 import numpy as np
@@ -18,6 +19,8 @@ from distmeta.runtime.checkpoint_format import Damaged, Saved
 from distmeta.runtime.storage import files_below, is_remote, write_whole
 
 log = logging.getLogger(__name__)
+
+_BLOCK = 4096  # The least that a file takes on a disk.
 
 
 class Checkpoints:
@@ -49,14 +52,20 @@ class Checkpoints:
                     )
             if self._writes:
                 self._folder.mkdir(exist_ok=True)
+                self._check_room(step, saved)
                 self._pending = step, checkpoint_format.write_async(self._path(step), saved)
 
-    def rank(self, step: int, score: float) -> None:
+    def rank(self, step: int, score: float, signature: list[float] | None = None) -> None:
         """Records the validation score of a saved step. A non-finite one is never the best."""
         with hosts.together():
             self._finish_writing()
             if self._writes and math.isfinite(score):
-                checkpoint_format.write_score(self._path(step), score)
+                checkpoint_format.write_score(self._path(step), score, signature)
+
+    def signature(self, step: int) -> list[float] | None:
+        with contextlib.suppress(Damaged):
+            return checkpoint_format.read_score(self._path(step)).get("signature")
+        return None
 
     def wait(self) -> None:
         """Returns once the last checkpoint is whole, and only then removes the outdated ones."""
@@ -85,6 +94,17 @@ class Checkpoints:
             for path in self._folder.iterdir():
                 if path.name.endswith("-tmp") or (path.name.isdigit() and path.name not in whole):
                     path.rmtree()
+
+    def _check_room(self, step: int, saved: Saved) -> None:
+        """Orbax reports a full disk with a traceback for each array."""
+        if is_remote(self._folder):
+            return
+        needed = sum(x.nbytes + _BLOCK for x in saved.arrays.values()) + 16 * _BLOCK
+        if (disk := shutil.disk_usage(self._folder)).total and disk.free < needed:
+            raise DistmetaError(
+                f"Could not save step {step} in {self._folder}, as the disk is full: it needs "
+                f"{needed / 1e6:,.2f} MB. Make room, and run the same command to resume."
+            )
 
     def _finish_writing(self) -> None:
         if self._pending is not None:
@@ -153,8 +173,9 @@ class Checkpoints:
         scores: dict[int, float | None] = {}
         for step in self._steps():
             try:
-                score = checkpoint_format.read_score(self._path(step))
-                scores[step] = -math.inf if score is None else score
+                scores[step] = checkpoint_format.read_score(self._path(step)).get(
+                    "score", -math.inf
+                )
             except Damaged as error:
                 log.warning("Keeping %s, but it cannot be ranked: %s.", self._path(step), error)
                 scores[step] = None

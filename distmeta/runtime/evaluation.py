@@ -56,6 +56,15 @@ class Evaluator:
         batches.append(fetched(running))
         return jax.tree.map(lambda *x: np.concatenate(x, dtype=np.float64)[:episodes], *batches)
 
+    def first_episode(self, meta: Meta, split: str, episodes: int) -> Scores:
+        """By the program that scores so many, which is then compiled only once."""
+        feed, seed = self._plan.feed, self._plan.experiment.data.seed
+        shared, key = (meta, feed.resident(split)), addressed_key(np.uint32(seed), split)
+        slots, score = self._program(shared, key, split, episodes)
+        sent = feed.repeated(first_step(seed, split, np.arange(1)), len(slots.local_indices()))
+        scores = score(shared, slots.place(sent), key, np.int32(0))
+        return jax.tree.map(lambda x: np.asarray(x, float)[:1], scores)
+
     def _program(
         self, shared: tuple, key: jax.Array, split: str, episodes: int
     ) -> tuple[Slots, Callable]:
@@ -121,31 +130,17 @@ def final(scores: Scores) -> Scores:
     return {name: x if x.ndim == 1 else x[:, -1] for name, x in scores.items()}
 
 
-def by_source(data: Source, split: str, scores: Scores) -> dict[str, Scores]:
-    """The scores of each part of a mixture. Other sources have none."""
+def by_source(data: Source, split: str, scores: Scores) -> dict[str, np.ndarray]:
+    """Marks the episodes of each part of a mixture. Other sources have none."""
     if data.origin is None:
         return {}
     episodes = np.arange(len(next(iter(scores.values()))))
     origins = data.origin(first_step(data.seed, split, episodes))
-    return {
-        str(part): {name: x[origins == part] for name, x in scores.items()}
-        for part in np.unique(origins)
-    }
+    return {str(part): origins == part for part in np.unique(origins)}
 
 
 def mean_scores(data: Source, split: str, scores: Scores) -> dict[str, float]:
     """For the log, where the parts of a mixture appear as "part/metric"."""
-    parts = by_source(data, split, final(scores)).items()
-    named = {f"{part}/{name}": x for part, some in parts for name, x in some.items()}
+    parts, last = by_source(data, split, scores).items(), final(scores).items()
+    named = {f"{part}/{name}": x[own] for part, own in parts for name, x in last}
     return {name: float(np.mean(x)) for name, x in (final(scores) | named).items()}
-
-
-def interval(values: np.ndarray) -> dict[str, float]:
-    """The mean over episodes, and the half-width of its 95% confidence interval."""
-    with np.errstate(invalid="ignore", over="ignore"):
-        spread = values.std(ddof=1) / np.sqrt(len(values)) if len(values) > 1 else np.nan
-        return {"mean": float(values.mean()), "ci95": float(1.96 * spread)}
-
-
-def intervals(scores: Scores) -> dict[str, dict[str, float]]:
-    return {name: interval(x) for name, x in final(scores).items()}

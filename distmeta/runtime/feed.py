@@ -46,6 +46,9 @@ class Feed:
         picks = sample.draw(addresses)
         return picks if self.keeps_examples else sample.take(picks)
 
+    def repeated(self, addresses: Addresses, times: int) -> PyTree:
+        return jax.tree.map(lambda x: np.concatenate([x] * times), self.draw(addresses))
+
     def build(self, sent: PyTree, resident: Resident) -> PyTree:
         """Of `[tasks, ...]`, within a compiled program."""
         if not isinstance(sample := self.data.sample, Indexed):

@@ -1,6 +1,7 @@
 """Compiles a plan's step with the widest chunks that a device's memory allows."""
 
 import functools
+import re
 from typing import NamedTuple
 
 import jax
@@ -34,10 +35,14 @@ class Step(NamedTuple):
         return self.needed <= self.room
 
     def checked(self) -> jax.stages.Compiled:
-        """The program, if it can be run. A CPU has swap space to try."""
-        if self.program is None or not (self.fits or self.plan.device.platform == "cpu"):
+        """The program, if it can be run. A CPU has some swap space to try."""
+        room = self.room * (2 if self.plan.device.platform == "cpu" else 1)
+        if self.program is None or self.needed > room:
             raise too_large(self)
         return self.program
+
+    def has_half_precision(self) -> bool:
+        return bool(re.search(r"[<x]b?f16>", self.lowered.as_text()))
 
     def flops(self) -> dict[str, int]:
         """Of each objective's outer step, over all devices and without the padding."""
@@ -75,6 +80,24 @@ def first_that_fits(
         if steps[-1].fits:
             break
     return min(steps, key=lambda step: step.needed)
+
+
+def check_host(plan: Plan) -> None:
+    """Refuses, before anything is drawn or compiled, what this host could never hold."""
+
+    def size(tree: object) -> int:
+        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+    inputs, total = size(plan.abstract_block(1).tasks) // jax.process_count(), memory.host_bytes()
+    for what, needed, room, advice in (
+        ("The state of the run", size(plan.abstract_state), total, "Make the model smaller"),
+        ("One step's input", inputs, total // 4, "Lower TASKS, SHOTS, QUERIES or IMAGE_SIZE"),
+    ):
+        if needed > room:
+            raise InputError(
+                f"{what} takes {needed / 1e9:,.1f} GB, and this host can spare {room / 1e9:,.1f} "
+                f"GB for it. {advice}."
+            )
 
 
 def too_large(step: Step) -> InputError:

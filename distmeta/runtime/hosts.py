@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from distmeta.errors import DistmetaError, InputError
+from distmeta.errors import DistmetaError, InputError, Preempted
 from distmeta.runtime import signals
 
 
@@ -53,8 +53,8 @@ def together() -> Iterator[None]:
         raise failure
     for host, report in enumerate(reports):
         if report:
-            kind = InputError if report[1] == InputError.exit_status else DistmetaError
-            raise kind(f"On host {host}: {report[0]}")
+            kinds = {kind.exit_status: kind for kind in (DistmetaError, InputError, Preempted)}
+            raise kinds[report[1]](f"On host {host}: {report[0]}")
 
 
 class Pulse(NamedTuple):
@@ -89,6 +89,11 @@ class Clock:
             return Pulse(float(rows[0, 0]), float(rows[:, 1].max()), bool(rows[:, 2].any()))
 
         return receive
+
+    def stop_if_asked(self) -> None:
+        """For work before the first step, when there is nothing to save."""
+        if self.pulse().stop:
+            raise Preempted("Stopped before training. Run it again to go on.")
 
     def close(self) -> None:
         if self._watching:

@@ -20,7 +20,11 @@ def usable_bytes() -> int:
     """Of one device of this host. Those of a CPU share the host's memory."""
     if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
         return limit
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // jax.local_device_count()
+    return host_bytes() // jax.local_device_count()
+
+
+def host_bytes() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def peak_bytes() -> int:

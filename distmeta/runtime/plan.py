@@ -155,12 +155,20 @@ class Plan:
                 yield Block(tasks, self.feed.resident("train"))
 
     def block(self, number: int, steps: int | None = None) -> Block:
-        tasks = {
-            name: slots.place(
-                self.feed.draw(self._addresses(name, steps or self.block_steps, number))
-            )
-            for name, slots in self.slots.items()
-        }
+        steps = steps or self.block_steps
+        return self._block(lambda name: self.feed.draw(self._addresses(name, steps, number)))
+
+    def one_step(self, seed: int, repeats: int = 1) -> Block:
+        """The tasks of step 0 under that seed, as the input of so many steps."""
+
+        def drawn(name: str) -> PyTree:
+            addresses = first_step(seed, name, self.slots[name].local_indices(), training=True)
+            return self.feed.repeated(addresses, repeats)
+
+        return self._block(drawn)
+
+    def _block(self, drawn: Callable[[str], PyTree]) -> Block:
+        tasks = {name: slots.place(drawn(name)) for name, slots in self.slots.items()}
         return Block(tasks, self.feed.resident("train"))
 
     def abstract_block(self, steps: int) -> Block:
@@ -191,9 +199,13 @@ class Plan:
         initialise = functools.partial(_initial_meta, self.experiment, self.examples)
         return jax.jit(initialise, out_shardings=self.shardings.meta)(self.seed)
 
-    def initial_state(self, meta: Meta | None = None) -> State:
-        initialise = jax.jit(self._initial_state, out_shardings=self.shardings)
-        return initialise(self.seed, self.block(0, steps=1), meta)
+    def initial_state(self, meta: Meta | None = None, seed: int | None = None) -> State:
+        seed = self.experiment.seed if seed is None else seed
+        return self._initialise(np.uint32(seed), self.one_step(seed), meta)
+
+    @functools.cached_property
+    def _initialise(self) -> Callable[..., State]:
+        return jax.jit(self._initial_state, out_shardings=self.shardings)
 
     def portable(self, state: State) -> State:
         """A NumPy copy of the state without padding, the same on any topology."""

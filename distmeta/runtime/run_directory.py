@@ -3,25 +3,33 @@
 import contextlib
 import datetime
 import importlib.metadata
+import json
 import platform
+import shlex
 import subprocess
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 from etils import epath
 
+from distmeta.data import leaks
 from distmeta.data.record import data_record
 from distmeta.errors import InputError
 from distmeta.experiment import MAY_CHANGE, digests, plain_repr
-from distmeta.runtime import hosts
+from distmeta.runtime import hosts, lengths
 from distmeta.runtime.lock import locked
 from distmeta.runtime.plan import Plan
 from distmeta.runtime.storage import is_remote, read_lines, to_json, write_whole
 
 _LIBRARIES = ("distmeta", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "numpy")
+CODE, WARM_WEIGHTS = "code.zip", "warm_start.safetensors"
+_OURS = (
+    "checkpoints", "config.gin", "data.json", "metrics.jsonl", "result.json", "adaptation.png",
+    "attempts.jsonl", "warm_start.json", CODE, WARM_WEIGHTS,
+)  # fmt: skip
 
 
 class Recipe(NamedTuple):
@@ -30,6 +38,10 @@ class Recipe(NamedTuple):
     text: str
     bindings: dict[str, str]  # Those that must not change on resume, with their values.
     macros: dict[str, str]  # The name under which a user sets a binding, where there is one.
+    code: Callable[[], bytes] = (
+        bytes  # An archive of the user's modules, as far as they are loaded.
+    )
+    phases: tuple[tuple[int, int], ...] = ()  # Those of `lengths` that are still to come.
 
 
 NO_RECIPE = Recipe("", {}, {})
@@ -43,6 +55,17 @@ def attempts(path: epath.Path) -> list[dict[str, Any]]:
     return read_lines(path / "attempts.jsonl") if saved or (path / "result.json").exists() else []
 
 
+def saved_step(path: epath.Path) -> int:
+    """The latest, by its name alone."""
+    folder = path / "checkpoints"
+    names = [checkpoint.name for checkpoint in folder.iterdir()] if folder.is_dir() else []
+    return max((int(name) for name in names if name.isdigit()), default=0)
+
+
+def read_record(path: epath.Path) -> dict[str, Any]:
+    return json.loads((path / "data.json").read_bytes())
+
+
 def last_topology(path: epath.Path) -> dict[str, Any] | None:
     return next((attempt["topology"] for attempt in attempts(path)[-1:]), None)
 
@@ -51,25 +74,31 @@ def check_fits(path: epath.Path, plan: Plan, recipe: Recipe) -> None:
     """Refuses a directory that holds another experiment's work, or somebody else's files."""
     if not is_remote(path) and not next(p for p in (path, *path.parents) if p.exists()).is_dir():
         raise InputError(f"{path} cannot be a run directory, as a file is in the way.")
-    if not read_lines(path / "attempts.jsonl"):
-        ours = ("checkpoints", "config.gin", "data.json", "metrics.jsonl", "result.json")
-        if foreign := [name for name in ours if (path / name).exists()]:
-            raise InputError(
-                f"{path} holds {foreign[0]} but no attempts.jsonl, so it is not a run directory. "
-                "Use another --workdir."
-            )
+    is_known = any("from_step" in line for line in read_lines(path / "attempts.jsonl"))
+    if not is_known and (foreign := [name for name in _OURS if (path / name).exists()]):
+        raise InputError(
+            f"{path} holds {foreign[0]} but no record of a launch, so it is not a run directory. "
+            "Use another --workdir."
+        )
     if not (earlier := attempts(path)):
         return
-    last, steps = earlier[-1], plan.experiment.steps
-    changes = _changes(last, plan.experiment.settings(), recipe)
-    if steps < last["steps"]:
-        changes["STEPS (may only rise)"] = last["steps"], steps
-    if changes:
-        listing = "".join(f"\n  {name}: was {a}, now {b}" for name, (a, b) in changes.items())
-        raise InputError(
-            f"{path} holds a run with other settings. Restore them to resume it, or use another "
-            f"--workdir.{listing}"
-        )
+    if changes := _changes(earlier[-1], plan.experiment.settings(), recipe):
+        raise changed(path, "settings", changes)
+    check_length(plan.experiment.steps, saved_step(path))
+
+
+def check_length(steps: int, saved: int) -> None:
+    if steps < saved:
+        raise InputError(f"STEPS is {steps}, but the run is at step {saved} already.")
+
+
+def changed(path: epath.Path, what: str, changes: Mapping[str, tuple[Any, Any]]) -> InputError:
+    listing = "".join(f"\n  {name}: was {a}, now {b}" for name, (a, b) in changes.items())
+    return InputError(
+        f"{path} holds a run with other {what}. Undo the change to resume it. Or use another "
+        "--workdir, and to go on there from this run's last step add --continue-from "
+        f"{shlex.quote(str(path))} (in Python, `continue_from`).{listing}"
+    )
 
 
 @contextlib.contextmanager
@@ -91,14 +120,13 @@ def claimed(path: epath.Path, plan: Plan, recipe: Recipe) -> Iterator[None]:
         yield
 
 
-def record_attempt(path: epath.Path, plan: Plan, recipe: Recipe, step: int) -> None:
+def describe_attempt(plan: Plan, recipe: Recipe, step: int) -> dict[str, Any]:
     experiment = plan.experiment
-    if not hosts.is_leader():
-        return
-    attempt = {
+    return {
         "started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         "from_step": step,
         "steps": experiment.steps,
+        "schedule_steps": recipe.phases[0][1] if recipe.phases else experiment.steps,
         "versions": {name: importlib.metadata.version(name) for name in _LIBRARIES},
         "python": platform.python_version(),
         "commit": _commit(),
@@ -112,15 +140,39 @@ def record_attempt(path: epath.Path, plan: Plan, recipe: Recipe, step: int) -> N
         "bindings": recipe.bindings,
         "macros": recipe.macros,
     }
-    record = data_record(experiment.data, next(iter(plan.examples.values())))
-    record |= {**experiment.learner.record, "digests": digests(experiment.learner)}
-    write_whole(path / "attempts.jsonl", "".join(map(to_json, [*attempts(path), attempt])))
+
+
+def record_attempt(
+    path: epath.Path, plan: Plan, recipe: Recipe, attempt: dict[str, Any], used: leaks.Used
+) -> None:
+    """`used` is what the weights have met before this attempt."""
+    if not hosts.is_leader():
+        return
+    experiment, earlier = plan.experiment, attempts(path)
+    learner, task = experiment.learner, next(iter(plan.examples.values()))
+    record = data_record(experiment.data, task) | {**learner.record, "digests": digests(learner)}
+    record["used"] = leaks.union(used, leaks.used_in(experiment.data))
+    write_whole(path / "attempts.jsonl", "".join(map(to_json, [*earlier, attempt])))
     write_whole(path / "data.json", to_json(record))
+    if not earlier:  # They are those of a launch that saved nothing.
+        for name in ("config.gin", CODE):
+            (path / name).unlink(missing_ok=True)
+    if code := recipe.code():
+        if earlier and (path / CODE).exists() and (old := (path / CODE).read_bytes()) != code:
+            write_whole(path / f"code-of-launch-{len(earlier)}.zip", old)
+        write_whole(path / CODE, code)
     if recipe.text:
-        write_whole(path / "config.gin", recipe.text)
-    if step < experiment.steps:
-        for outdated in ("result.json", "adaptation.png"):
-            (path / outdated).unlink(missing_ok=True)
+        phases = [*lengths.taken(earlier, attempt["from_step"]), *recipe.phases]
+        phases = lengths.shortened(phases, experiment.steps)
+        note = (
+            f"\n# Until each step, the schedules had another length.\n{lengths.MACRO} = {phases}\n"
+        )
+        note *= bool(phases)
+        if origin := (first := [*earlier, attempt][0]).get("continued_from"):
+            note += (
+                f"\n# To repeat this run, continue from step {first['from_step']} of {origin!r}.\n"
+            )
+        write_whole(path / "config.gin", recipe.text + note)
 
 
 def _changes(

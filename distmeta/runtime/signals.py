@@ -4,9 +4,15 @@ import contextlib
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+
+from distmeta.errors import Preempted
 
 _received: set[int] = set()
+
+
+class _Interrupt(BaseException):
+    """No `except Exception`, such as one for broken files, may take it for its own."""
 
 
 def stop_requested() -> bool:
@@ -16,18 +22,42 @@ def stop_requested() -> bool:
 @contextlib.contextmanager
 def deferred() -> Iterator[None]:
     """Within this block SIGTERM and Ctrl-C only request a stop. A second Ctrl-C interrupts."""
+    try:
+        with _handled_by(_request):
+            yield
+    finally:
+        _received.clear()
+
+
+@contextlib.contextmanager
+def interrupting() -> Iterator[None]:
+    """Within `deferred`, lets a signal stop work that has nothing to save."""
+
+    def interrupt(number: int, frame: object) -> None:
+        raise _Interrupt
+
+    try:
+        with _handled_by(interrupt):
+            if _received:
+                raise _Interrupt
+            yield
+    except _Interrupt:
+        raise Preempted("Stopped while preparing the data. Run it again to go on.") from None
+
+
+@contextlib.contextmanager
+def _handled_by(handler: Callable[[int, object], None]) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield  # Python lets only the main thread handle signals.
         return
     previous = {
-        number: signal.signal(number, _request) for number in (signal.SIGTERM, signal.SIGINT)
+        number: signal.signal(number, handler) for number in (signal.SIGTERM, signal.SIGINT)
     }
     try:
         yield
     finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-        _received.clear()
+        for number, earlier in previous.items():
+            signal.signal(number, earlier)
 
 
 def _request(number: int, frame: object) -> None:

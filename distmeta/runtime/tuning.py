@@ -19,7 +19,7 @@ import numpy as np
 from etils import epath
 
 from distmeta.cache import cache_path
-from distmeta.errors import InputError, Preempted
+from distmeta.errors import InputError
 from distmeta.runtime import fitting, hosts
 from distmeta.runtime.cores import usable_cores
 from distmeta.runtime.fitting import Step
@@ -100,7 +100,7 @@ def _quickest(plan: Plan, lowered: jax.stages.Lowered, clock: hosts.Clock) -> St
 
     def wins(other: Plan, factor: float = _MARGIN) -> bool:
         nonlocal best, record
-        _stop_if_asked(clock)
+        clock.stop_if_asked()
         if (identity := _identity(other, lowered_of(other))) in seen:  # It has no such layer, say.
             return False
         seen.add(identity)
@@ -130,14 +130,9 @@ def _compile_ahead(programs: Iterable[jax.stages.Lowered], clock: hosts.Clock) -
         try:
             for each in compiling:
                 each.exception()
-                _stop_if_asked(clock)
+                clock.stop_if_asked()
         finally:
             threads.shutdown(cancel_futures=True)
-
-
-def _stop_if_asked(clock: hosts.Clock) -> None:
-    if clock.pulse().stop:
-        raise Preempted("Stopped before training. Run it again to go on.")
 
 
 def _skip(plan: Plan, error: Exception) -> None:

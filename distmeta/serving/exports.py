@@ -1,6 +1,7 @@
 """Writes a trained model into a folder that needs nothing else."""
 
 import importlib.metadata
+import logging
 import os
 import shutil
 import tempfile
@@ -10,10 +11,13 @@ import numpy as np
 import safetensors.numpy
 from etils import epath
 
+from distmeta.data import leaks
 from distmeta.errors import InputError
 from distmeta.runtime.storage import to_json
 from distmeta.serving import stored
 from distmeta.serving.model import backbone_of, load
+
+log = logging.getLogger(__name__)
 
 
 def export(workdir: epath.PathLike, out: str | os.PathLike) -> None:
@@ -31,12 +35,23 @@ def export(workdir: epath.PathLike, out: str | os.PathLike) -> None:
             Path(scratch, "export").replace(target)
     except OSError as error:
         raise InputError(f"Cannot write {target}: {error}") from None
+    if (target / "code").exists() and "optimizer" not in model.record:
+        try:
+            load(target)
+        except InputError as error:
+            log.warning(
+                "The export needs a file that your code reads. Put it into %s. %s",
+                target / "code",
+                error.message,
+            )
 
 
 def _write(model: stored.Stored, folder: Path) -> None:
     folder.mkdir()
     # The names of the classes, patients or devices that it was trained on are not the model's.
     record = {name: value for name, value in model.record.items() if name != "members"}
+    record |= {"used": leaks.recorded(model.record)}
+    record.setdefault("places", stored.places(model.path))
     if backbone := backbone_of(model):
         (folder / stored.BACKBONE).mkdir()
         for name, file in backbone.files.items():
@@ -45,9 +60,10 @@ def _write(model: stored.Stored, folder: Path) -> None:
         from distmeta.config.portable import learned_optimizers, portable_config
 
         config = portable_config(model.path / stored.CONFIG, folder)
-        (folder / stored.CONFIG).write_text(config, "utf-8")
+        (folder / stored.CONFIG).write_bytes(config.encode())
         for name, place in learned_optimizers(model.path / stored.CONFIG).items():
             _write(stored.read(place), folder / name)
+    record["files"] = stored.file_digests(epath.Path(folder))
     weights = safetensors.numpy.save({k: np.array(x, order="C") for k, x in model.arrays.items()})
     (folder / stored.WEIGHTS).write_bytes(weights)
     manifest = {

@@ -1,6 +1,7 @@
 """Loads a trained model, adapts it to a user's examples, and answers their queries."""
 
 import dataclasses
+import hashlib
 from collections.abc import Callable
 from typing import Any
 
@@ -13,10 +14,12 @@ from distmeta.backbone import Backbone
 from distmeta.data.array_format import ArrayFormat, as_names
 from distmeta.data.record import blank_episode, saved_format
 from distmeta.data.source import Episode, Format, Rows
+from distmeta.data.splits import plain
 from distmeta.data.table_format import Column, TableFormat
 from distmeta.data.tasks import numbered
 from distmeta.errors import InputError
-from distmeta.experiment import check_digests
+from distmeta.experiment import check_learner
+from distmeta.independence import mixes_queries, one_query_at_a_time
 from distmeta.learner import Learner, Meta
 from distmeta.named_arrays import unflatten
 from distmeta.serving import answers, stored
@@ -64,11 +67,12 @@ def load(
         raise InputError(f"The learner of {found.path} does not label new inputs.")
     if learner.protocol == "transductive":
         raise InputError("Give a learner with transductive=False, so that queries stay apart.")
-    check_digests(found.record, learner)
     episode = blank_episode(found.record)
     like = jax.eval_shape(lambda key: learner.init(key, episode), jax.random.key(0))
     meta = jax.device_put(unflatten(found.arrays, like, "meta."))
-    return Model(learner, meta, saved_format(found.record), episode, backbone)
+    check_learner(found.record, learner, meta)
+    by_content = found.record.get("class_order") == "content"
+    return Model(learner, meta, saved_format(found.record), episode, backbone, by_content)
 
 
 def backbone_of(found: stored.Stored) -> Backbone | None:
@@ -78,7 +82,7 @@ def backbone_of(found: stored.Stored) -> Backbone | None:
         return None
     is_export = (found.path / stored.MANIFEST).exists()
     name = str(found.path / stored.BACKBONE) if is_export else format["backbone"]
-    backbone = Backbone(name, image_size=format["decoding"]["size"])
+    backbone = Backbone(name, image_size=format["decoding"]["size"], as_plain=True)
     if backbone.format.backbone_sha256 != format["backbone_sha256"]:
         raise InputError(f"The backbone {name} is not the one that the model was trained with.")
     return backbone
@@ -91,6 +95,7 @@ class Model:
     format: Format
     episode: Episode  # Has the shapes and types of training's.
     backbone: Backbone | None = None
+    orders_by_content: bool = True
 
     def adapt(self, support: Any, targets: Any = None) -> "Adapted":
         """Takes labelled examples, as `distmeta predict --support` does or as objects.
@@ -102,19 +107,22 @@ class Model:
         rows = self.format.support(support, targets)
         x, y = self.inputs(rows), rows.targets
         assert y is not None
+        model = dataclasses.replace(self, format=rows.format) if rows.format else self
         if isinstance(self.format, TableFormat):
-            return Adapted(self, self._for_table(self.format.target, x, y, rows.tasks))
+            return Adapted(model, self._for_table(self.format.target, x, y, _plain(rows.tasks)))
         if rows.tasks is None:
-            return Adapted(self, self._for_one_task(x, y))
+            return Adapted(model, self._for_one_task(x, y))
         # Each task may have classes of its own.
-        own = {name: self._for_one_task(x[i], y[i]) for name, i in _by_name(rows.tasks).items()}
+        own = {
+            name: self._for_one_task(x[i], y[i]) for name, i in _by_name(_plain(rows.tasks)).items()
+        }
 
         def answer(queries: np.ndarray, tasks: pl.Series | None) -> pl.DataFrame:
             asked = _by_name(answers.with_support(tasks, list(own)))
             parts = pl.concat(own[name](queries[i], None) for name, i in asked.items())
             return parts[np.argsort(np.concatenate(list(asked.values())))]
 
-        return Adapted(self, answer)
+        return Adapted(model, answer)
 
     def inputs(self, rows: Rows) -> np.ndarray:
         x, like = rows.inputs, self.episode.support_x
@@ -127,16 +135,23 @@ class Model:
             raise InputError(f"The model takes {like.dtype} inputs, but these are {x.dtype}.")
         return x.astype(like.dtype, copy=False)
 
+    def _apart(self, x: np.ndarray, y: np.ndarray, *ways: int | None) -> Learner:
+        """The learner, in such a way that no answer depends on the other queries."""
+        is_mixed = mixes_queries(self.learner, self.meta, x, y, *ways)
+        return one_query_at_a_time(self.learner) if is_mixed else self.learner
+
     def _for_one_task(self, x: np.ndarray, y: np.ndarray) -> Answer:
         like, classes = self.episode.support_y, None
         if like.dtype.kind != "f":
             classes, y = np.unique(as_names(y), return_inverse=True)
             if len(classes) < 2:
                 raise InputError(f"A support set needs two classes, but has only {classes[0]}.")
+            if self.orders_by_content:
+                classes, x, y = _in_order_of_content(classes, x, y)
         elif y.dtype.kind not in "biuf" or y[0].size != like[0].size or not np.isfinite(y).all():
             raise InputError(f"Each target must be finite numbers of shape {list(like.shape[1:])}.")
         y = y.astype(like.dtype).reshape(-1, *like.shape[1:])
-        run = answers.one_task(self.learner, self.meta, x, y)
+        run = answers.one_task(self._apart(x, y), self.meta, x, y)
 
         def answer(queries: np.ndarray, tasks: pl.Series | None) -> pl.DataFrame:
             _check_shape(queries, x, "the support's")
@@ -146,8 +161,8 @@ class Model:
 
     def _for_table(self, target: Column, x: np.ndarray, y: np.ndarray, tasks: pl.Series) -> Answer:
         classes = np.array(target.categories)
-        y = target.encoded(y)
-        run = answers.by_task(self.learner, self.meta, x, y, len(classes) or None, tasks)
+        y, ways = target.encoded(y), len(classes) or None
+        run = answers.by_task(self._apart(x[:32], y[:32], ways), self.meta, x, y, ways, tasks)
 
         def answer(queries: np.ndarray, tasks: pl.Series | None) -> pl.DataFrame:
             if len(classes):
@@ -171,16 +186,40 @@ class Adapted:
         return pl.concat(parts)
 
     def _answered(self, rows: Rows) -> pl.DataFrame:
-        new = self.answer(self.model.inputs(rows), rows.tasks)
+        new = self.answer(
+            self.model.inputs(rows), None if rows.tasks is None else _plain(rows.tasks)
+        )
         if not np.isfinite(new.select(pl.col(pl.Float64)).to_numpy()).all():
             raise InputError(
                 "Adaptation diverged, so these examples must be far from those of training. Check "
                 "their units."
             )
-        if taken := [name for name in new.columns if name in rows.columns.columns]:
-            raise InputError(f"The queries have a column {taken[0]!r} already. Rename it.")
+        columns = rows.columns.clone()
+        for name in (name for name in new.columns if name in columns):
+            columns.columns = [
+                _unused(name, columns.columns) if x == name else x for x in columns.columns
+            ]
         readable = ~pl.int_range(pl.len()).is_in(list(rows.faults))
-        return rows.columns.hstack(new.select(pl.when(readable).then(pl.all()).name.keep()))
+        return columns.hstack(new.select(pl.when(readable).then(pl.all()).name.keep()))
+
+
+def _unused(name: str, columns: list[str]) -> str:
+    """For a column of the queries that has the name of an answer."""
+    return _unused(f"query_{name}", columns) if name in columns else name
+
+
+def _plain(tasks: pl.Series) -> pl.Series:
+    """A task is the same however its name is typed."""
+    return tasks.replace({name: plain(name) for name in tasks.unique()})
+
+
+def _in_order_of_content(
+    classes: np.ndarray, x: np.ndarray, y: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A fixed head's outputs differ from each other, so no class may get its own by its name."""
+    rows = np.argsort([hashlib.sha256(row.tobytes()).hexdigest() for row in x], kind="stable")
+    order = np.argsort(np.unique(y[rows], return_index=True)[1])
+    return classes[order], x[rows], np.argsort(order)[y[rows]]
 
 
 def _labels(logits: np.ndarray, classes: np.ndarray) -> pl.DataFrame:

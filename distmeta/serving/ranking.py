@@ -61,7 +61,7 @@ class GraphModel:
             path = existing(given)
             if path.is_dir():
                 raise InputError(f"{path} is a folder. Name a file with a node on each line.")
-            lines = read_lines(on_disk(str(path), path.parts))
+            lines = read_lines(on_disk(str(path), path.parts)).without_comments(self.nodes)
             first = lines.frame["cells"][0]
             if first[0] not in self.nodes and not _is_data(first):
                 lines = lines.without_header()

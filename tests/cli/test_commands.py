@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -19,11 +20,6 @@ def finished(tmp_path_factory):
     workdir = tmp_path_factory.mktemp("finished")
     assert cli.run(["train", "sinusoid_maml", "--workdir", str(workdir), *SHORT]) == 0
     return workdir
-
-
-@pytest.fixture
-def workdir(finished, tmp_path):
-    return shutil.copytree(finished, tmp_path / "run")
 
 
 def test_the_saved_config_repeats_the_run(command, finished, tmp_path):
@@ -79,17 +75,6 @@ def test_eval_refuses_other_weights_and_another_class_split(command, omniglot_pa
         assert (status, message in err) == (2, True)
 
 
-def test_raising_steps_keeps_the_schedule_and_the_config_still_repeats(command, workdir, tmp_path):
-    for steps in (9, 12):
-        changes = overrides(STEPS=steps, LOG_EVERY=3, CHECKPOINT_EVERY=4)
-        assert command("train", "sinusoid_maml", "--workdir", workdir, *SHORT, *changes)[0] == 0
-    assert "decay_steps = 6\n" in (workdir / "config.gin").read_text()
-    assert [line["step"] for line in samples.logged(workdir)] == [2, 4, 6, 9, 12]
-    assert command("train", workdir / "config.gin", "--workdir", tmp_path / "again")[0] == 0
-    digests = {samples.result_of(w)["params_sha256"] for w in (workdir, tmp_path / "again")}
-    assert len(digests) == 1
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -103,6 +88,10 @@ def test_raising_steps_keeps_the_schedule_and_the_config_still_repeats(command, 
         (["-p", "STEPS='ten'"], "STEPS must be a whole number"),
         (["-p", "STEPS=1e3"], "STEPS must be a whole number"),
         (["-p", "TASKS=0"], "TASKS must be a whole number from 1"),
+        (["-p", "TASKS=10000000"], "from 1 to 1,048,576"),
+        (["-p", "QUERIES=1000000"], "from 1 to 10,000"),
+        (["-p", "INNER_STEPS=1000000000"], "from 0 to 1,000,000"),
+        (["-p", "MLP.hidden=[3000000, 3000000]"], "Make the model smaller"),
         (["-p", "SHOTS=True"], "SHOTS must be a whole number"),
         (["-p", "TRANSDUCTIVE='no'"], "TRANSDUCTIVE must be True or False"),
         (["-p", "TRANSDUCTIVE=true"], "Did you mean -p 'TRANSDUCTIVE=True'?"),
@@ -127,7 +116,7 @@ def test_raising_steps_keeps_the_schedule_and_the_config_still_repeats(command, 
         (["--coordinator", "127.0.0.1:1"], "go together"),
         (["-p", "SHOTS=6", "-p", "optax.adam.b1=0.5"], "SHOTS: was 5, now 6"),
         (["-p", "optax.adam.b1=0.5"], "optax.adam.b1: was 0.9, now 0.5"),
-        (["-p", "STEPS=5"], "may only rise"),
+        (["-p", "STEPS=5"], "at step 6 already"),
     ],
 )
 def test_a_mistake_exits_2_with_one_message_and_harms_nothing(
@@ -210,3 +199,24 @@ def test_each_core_becomes_a_device_unless_there_are_fewer_tasks(tmp_path):
     command += ["--workdir", tmp_path, "-p", "TASKS=2"]
     output = subprocess.check_output(command, text=True, env=os.environ | {"JAX_PLATFORMS": "cpu"})
     assert f"hosts x devices = 1 x {min(2, len(os.sched_getaffinity(0)))} " in output
+
+
+def test_sigterm_stops_the_preparation_of_data(command, folder_path, tmp_path, monkeypatch):
+    def signalling(image, decoding):
+        os.kill(os.getpid(), signal.SIGTERM)
+        decoded.append(image)
+
+    decoded = []
+    monkeypatch.setenv("DISTMETA_CACHE", str(tmp_path))
+    monkeypatch.setattr("distmeta.data.decoding.prepared", signalling)
+    options = "--data", folder_path, "--workdir", tmp_path / "run", "-p", "SHOTS=1"
+    status, _, err = command("train", "folder_protonet", *options)
+    assert (status, "while preparing" in err, decoded) == (42, True, [])
+    assert not list(tmp_path.glob("images/folder*/*"))
+
+
+def test_a_full_disk_is_one_message(command, tmp_path, monkeypatch):
+    usage = shutil.disk_usage(tmp_path)._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    status, _, err = command("train", "sinusoid_maml", "--workdir", tmp_path, *SHORT)
+    assert (status, "the disk is full" in err, "Traceback" in err) == (1, True, False)

@@ -39,15 +39,16 @@ def test_a_label_says_nothing_about_its_class():
 def test_a_class_has_one_rotation_within_an_episode():
     corner = np.broadcast_to(np.array([[1, 0], [0, 0]])[..., None], (len(LABELS), 2, 2, 1))
     tasks = draw(from_arrays(corner, LABELS, Sampling(5, 2, 3), rotate=True))
-    support, query = (x.reshape(200, 5, -1, 4).argmax(-1) for x in tasks[:4:2])
-    turns = np.concatenate([support, query], 2)
+    turns = np.concatenate(tasks[:4:2], 1).reshape(200, 25, 4).argmax(-1)
+    turns = np.take_along_axis(turns, np.hstack(tasks[1:4:2]).argsort(), 1).reshape(200, 5, 5)
     assert (turns == turns[..., :1]).all()
     assert np.abs(np.bincount(turns.ravel()) / turns.size - 0.25).max() < 0.05
 
 
 def test_a_class_keeps_its_number_from_one_episode_to_the_next():
     tasks = draw(from_arrays(INPUTS, LABELS))
-    pairs = set(zip(tasks.classes.flat, tasks.support_x[..., 0].flat, strict=True))
+    numbers = np.take_along_axis(tasks.classes, tasks.support_y, 1)
+    pairs = set(zip(numbers.flat, tasks.support_x[..., 0].flat, strict=True))
     assert sorted(number for number, _ in pairs) == list(range(tasks.class_count[0]))
 
 
@@ -80,3 +81,9 @@ def test_whole_numbers_that_a_device_would_wrap_are_refused():
     assert from_arrays(np.full((300, 2), 2**31 - 1), labels).name == "arrays"
     with pytest.raises(InputError, match="only 32 bits"):
         from_arrays(np.full((300, 2), 2**31), labels)
+
+
+def test_a_class_that_is_a_copy_is_left_out():
+    source = from_arrays(np.r_[INPUTS, INPUTS], np.r_[LABELS, LABELS + 100])
+    seen = [np.unique(draw(source, split).query_x[..., 0]) for split in ("train", "val", "test")]
+    assert sorted(np.hstack(seen)) == list(range(25))

@@ -2,11 +2,13 @@ import io
 import struct
 import zlib
 
+import imagecodecs
 import numpy as np
 import pytest
 from PIL import Image
 
-from distmeta.data.decoding import Decoding, Unreadable, decode
+from distmeta.data.decoding import Decoding, Unreadable, decode, extent
+from distmeta.data.depth import levels_for
 from tests import samples
 
 # Dark on the left, light on the right, and mid-grey in the top left quarter.
@@ -37,7 +39,10 @@ FORMS = {
     "CMYK": saved(PLAIN.convert("CMYK"), "jpeg", quality=98),
     "16-bit PNG": saved(Image.fromarray(GREY.astype(np.uint16) * 257), "png"),
     "16-bit TIFF": saved(Image.fromarray(GREY.astype(">u2") * np.uint16(257)), "tiff"),
-    "12 bits in 16": saved(Image.fromarray(GREY.astype(np.uint16) * 16), "png"),
+    "16-bit colour": imagecodecs.png_encode(np.dstack([GREY.astype(np.uint16) * 257] * 3)),
+    "float colour": imagecodecs.tiff_encode(
+        np.dstack([GREY / np.float32(255)] * 3), photometric="rgb"
+    ),
     "float TIFF": saved(Image.fromarray(GREY / np.float32(255)), "tiff"),
     "WebP": saved(PLAIN, "webp", lossless=True),
     "large": saved(PLAIN.resize((1600, 900), Image.Resampling.NEAREST), "jpeg", quality=98),
@@ -66,3 +71,22 @@ def test_an_image_past_the_limit_is_refused_from_its_header():
     encoded[29:33] = struct.pack(">I", zlib.crc32(encoded[12:29]))
     with pytest.raises(Unreadable, match="more than 300,000,000 pixels"):
         decode(bytes(encoded), Decoding(8))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "black", "white", "hot"),
+    [
+        ("f4", 0, 1e-3, 0),
+        ("f4", 0, 1, 9999),
+        ("u2", 0, 1000, 65535),
+        ("u2", 29300, 29500, 29400),
+        ("f4", -5, 5, 0),
+    ],
+)
+def test_a_deep_image_keeps_its_shades_whatever_its_range(dtype, black, white, hot):
+    values = np.linspace(black, white, 64 * 64).astype(dtype).reshape(64, 64)
+    values[0, 0] = hot
+    encoded = saved(Image.fromarray(values), "tiff")
+    pixels = decode(encoded, Decoding(64, False, levels=levels_for([extent(encoded)]))).ravel()[1:]
+    assert len(set(pixels)) > 120
+    assert (np.diff(pixels.astype(int)) >= 0).all()

@@ -1,4 +1,5 @@
 import collections
+import re
 import shutil
 
 import numpy as np
@@ -157,3 +158,15 @@ def test_three_labels_give_each_split_one_and_two_are_refused(tmp_path):
     assert [len(labels) for labels in graph(3).members.values()] == [1, 1, 1]
     with pytest.raises(distmeta.InputError, match="has 2 labels, but each of three splits"):
         graph(2)
+
+
+@pytest.mark.parametrize("separator", [",", " "])
+def test_a_node_may_begin_like_a_comment(separator, tmp_path):
+    edges = "# A graph\n#made today\na b\n#tag a\n%only b\nb #tag\n#a b\n#see the notes above"
+    (tmp_path / "edges.txt").write_text(re.sub(r"(?<!#) ", separator, edges))
+    (tmp_path / "labels.txt").write_text(
+        "#node label\na x\n#tag y\n%only y".replace(" ", separator)
+    )
+    found = read_graph(tmp_path)
+    assert (found.nodes, found.edges.nnz // 2) == (["a", "b", "#tag", "%only"], 4)
+    assert found.members.toarray().tolist() == [[1, 0, 0, 0], [0, 0, 1, 1]]

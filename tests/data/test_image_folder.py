@@ -1,9 +1,11 @@
+import json
 import logging
 import os
 import shutil
 import unicodedata
 import zipfile
 
+import imagecodecs
 import numpy as np
 import pytest
 
@@ -12,6 +14,8 @@ from distmeta import InputError, Sampling
 from distmeta.data import files
 from distmeta.data.addresses import grid
 from distmeta.data.image_search import labelled_images
+from distmeta.data.record import data_record, saved_format
+from distmeta.runtime.storage import to_json
 from tests import samples
 
 SMALL = Sampling(ways=2, shots=1, queries=1)
@@ -164,3 +168,93 @@ def test_an_archive_cannot_write_outside_or_pass_the_limit(tmp_path, monkeypatch
     monkeypatch.setattr(files, "MAX_ARCHIVE_BYTES", 10)
     with pytest.raises(InputError, match="The limit is 10"):
         distmeta.image_folder(tmp_path / "big.zip")
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "{part}/{name}",
+        "20{n}/{name}",
+        "{name}/20{n}",
+        "{name}/site {n}/day 1",
+        "{cased}",
+        "{name}{more}",
+    ],
+)
+def test_folders_that_may_be_one_class_share_a_split_and_never_an_episode(layout, tmp_path):
+    def place(c, n):
+        parts = {"part": ("train", "eval")[n // 2], "cased": (NAMES[c], NAMES[c].upper())[n // 2]}
+        return (
+            layout.format(name=NAMES[c], n=29 + n // 2, more="/more" * (n // 2), **parts)
+            + f"/{n}.png"
+        )
+
+    source = distmeta.image_folder(write(tmp_path, place), SMALL, 8)
+    assert sorted(np.concatenate(classes(source))) == list(range(9))
+    assert len(seen(source, "test")) == 12
+    reds = source.sample(grid(0, "test", np.zeros(1, int), np.arange(99))).support_x[..., 0, 0, 0]
+    assert (reds[:, 0] != reds[:, 1]).all()
+
+
+@pytest.mark.parametrize("layout", ["a{0}/b{1}", "a{0}/day {0}.{1}"])
+def test_where_either_level_could_be_the_classes_the_user_is_asked(layout, tmp_path):
+    for a, b, n in np.ndindex(15, 15, 2):
+        (folder := tmp_path / layout.format(a, b)).mkdir(parents=True, exist_ok=True)
+        (folder / f"{n}.png").write_bytes(samples.flat_png(a, 2 * b + n))
+    with pytest.raises(InputError, match="class_level"):
+        distmeta.image_folder(tmp_path, SMALL, 8)
+    by_parent = distmeta.image_folder(tmp_path, SMALL, 8, class_level="parent")
+    assert sorted(np.concatenate(classes(by_parent))) == list(range(15))
+    assert len(distmeta.image_folder(tmp_path, SMALL, 8, class_level="path").members["test"]) == 45
+
+
+def test_the_same_bytes_count_once_whatever_their_names(tmp_path):
+    clean = distmeta.image_folder(write(tmp_path), SMALL, 8)
+    write(tmp_path, lambda c, n: f"{NAMES[c]}/{n} - Copy.png")
+    write(tmp_path, lambda c, n: f"old {8 - c}/IMG_{n}.png")
+    (tmp_path / "old 0/new.png").write_bytes(samples.flat_png(8, 50))
+    source = distmeta.image_folder(tmp_path, SMALL, 8)
+    assert source.members == clean.members
+    first = grid(0, "test", np.zeros(1, int), np.arange(99))
+    np.testing.assert_array_equal(source.sample(first).query_x, clean.sample(first).query_x)
+
+
+def test_earlier_answers_serve_as_labels_where_nothing_else_does(tmp_path):
+    write(tmp_path, lambda c, n: f"={c}-{n}.png")
+    rows = [[f"'={c}-{n}.png", f"'@{c}", "0.5"] for c, n in np.ndindex(9, 4)]
+    samples.write_rows(tmp_path / "labels.csv", [["file", "label", "probability"], *rows])
+    for path in (tmp_path, tmp_path / "labels.csv"):
+        found = labelled_images(path).pictures
+        assert [(p.label, p.file.read()) for p in found[:1]] == [("@0", samples.flat_png(0, 0))]
+        assert len(found) == 36
+
+
+@pytest.mark.parametrize(
+    ("encode", "dtype", "channels", "white"),
+    [
+        (imagecodecs.png_encode, np.uint16, (), 4095),
+        (imagecodecs.png_encode, np.uint16, (3,), 4095),
+        (imagecodecs.tiff_encode, np.uint16, (3,), 4095),
+        (imagecodecs.tiff_encode, np.float32, (), 3603),
+    ],
+)
+def test_deep_images_share_one_scale_which_the_model_keeps(
+    encode, dtype, channels, white, tmp_path
+):
+    def image(value):
+        return encode(np.full((8, 8, *channels), value, dtype))
+
+    for c, n in np.ndindex(9, 4):
+        (tmp_path / f"set/{c}").mkdir(parents=True, exist_ok=True)
+        (tmp_path / f"set/{c}/{n}.tif").write_bytes(image(450 * c + n))
+    source = distmeta.image_folder(tmp_path / "set", SMALL, 8)
+    found = np.unique(np.concatenate(classes(source)))
+    assert set(found) == {round(255 * (450 * c + n) / white) for c, n in np.ndindex(9, 4)}
+
+    format = saved_format(json.loads(to_json(data_record(source, None))))
+    for name, value in (("dim", 200), ("beyond", 30_000)):
+        (tmp_path / name).write_bytes(image(value))
+    (rows,) = format.support([tmp_path / "dim"], ["a"]).format.queries(
+        [tmp_path / "dim", tmp_path / "beyond"]
+    )
+    assert (rows.inputs[0].max(), rows.faults) == (round(255 * 200 / white), [1])

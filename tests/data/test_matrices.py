@@ -7,6 +7,7 @@ import distmeta
 from distmeta import Draws, InputError
 from distmeta.data import matrix, puddle_world
 from distmeta.data.addresses import grid
+from distmeta.data.splits import dealt
 
 
 def draw(source, count, split="train", training=True):
@@ -42,6 +43,7 @@ def test_a_file_is_read_by_entry_and_never_whole(order, tmp_path, monkeypatch):
     tasks, peak = draw(source, 50), tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < whole.nbytes / 5
+    whole = whole[:, dealt(2000, (0.8, 0.1, 0.1), 0, 1)[1]["train"]]
     top = np.linalg.eigh(whole @ whole.T)[1][:, -3:]
     np.testing.assert_allclose(np.linalg.svdvals(top.T @ source.resident("val").basis), 1, 1e-5)
     assert (tasks.covariance.rows.shape, tasks.weight.rows.shape) == ((50, 2, 5), (50, 2, 6))

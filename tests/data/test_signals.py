@@ -39,7 +39,7 @@ def test_with_tasks_an_episode_stays_within_a_held_out_one(read):
         tasks = source.sample(grid(0, split, np.zeros(1, int), np.arange(100)))
         codes = np.round(tasks.query_x[..., 0, 0] * source.format.scale + source.format.mean)
         assert (np.ptp(codes // 10, axis=1) == 0).all()
-        assert (codes[:, 0] != codes[:, 2]).all()
+        assert ((codes == codes[:, :1]) == (tasks.query_y == tasks.query_y[:, :1])).all()
         assert set((codes // 10).ravel()) == set(map(int, members))
 
 
@@ -57,3 +57,31 @@ def test_with_tasks_an_episode_stays_within_a_held_out_one(read):
 def test_a_faulty_file_is_explained(arrays, message, read):
     with pytest.raises(InputError, match=message):
         read(**arrays)
+
+
+@pytest.mark.parametrize("timed", [False, True])
+def test_a_classs_support_comes_before_its_queries(timed, read):
+    y, time = (
+        np.arange(120) % 6,
+        np.random.default_rng(0).permutation(120) if timed else np.arange(120),
+    )
+    source = read(x=time[:, None] * np.ones(8), y=y, **{"time": time} if timed else {})
+    tasks = source.sample(grid(0, "test", np.zeros(1, int), np.arange(50)))
+    for label in (0, 1):
+        support = tasks.support_x[tasks.support_y == label].reshape(50, -1)
+        assert (support.max(1) < tasks.query_x[tasks.query_y == label].reshape(50, -1).min(1)).all()
+
+
+def test_windows_padded_with_nan_are_read_without_it(read):
+    x, y = samples.waves(range(1, 9), 5)
+    padded = np.pad(x, ((0, 0), (0, 9), (0, 0)), constant_values=np.nan)
+    source = read(x=x, y=y)
+    assert read(x=padded, y=y).digest == source.digest
+    padded[0, 30:] = np.nan
+    support = source.format.support(x, y)
+    (queries,) = support.format.queries(padded)
+    np.testing.assert_array_equal(queries.inputs[1:], support.inputs[1:])
+    np.testing.assert_array_equal(queries.inputs[0], support.inputs[0, np.arange(64) % 30])
+    padded[3, 5] = np.nan
+    with pytest.raises(InputError, match="Input 3 holds NaN"):
+        read(x=padded, y=y)

@@ -63,6 +63,12 @@ SAVED = {
     "times": CLEAN.replace("01-03", "01-03 00:00").replace("01-04", "01-04T01:00:00+01:00"),
     "negatives in brackets": re.sub(r",-([\d.]+)", r",(\1)", CLEAN),
     "upper case": CLEAN.replace("old", "OLD"),
+    "header in upper case": CLEAN.replace("device,day,heat,age,load", "DEVICE,Day,heat,age,Load"),
+    "names like patterns": CLEAN.replace("heat,age", "^da.*$,*"),
+    "dates with slashes": CLEAN.replace("2030-01-", "2030/01/"),
+    "dates without zeros": re.sub(r"2030-01-0?", "2030.1.", CLEAN),
+    "month first": re.sub(r"2030-01-0?(\d+)", r"1/\1/2030", CLEAN),
+    "day first": re.sub(r"2030-01-(\d+)", r"\1/01/2030", CLEAN),
 }
 
 
@@ -81,7 +87,7 @@ def test_parquet_and_data_frames_are_the_same_table(read, tmp_path):
 @pytest.mark.parametrize(
     ("content", "options", "message"),
     [
-        (CLEAN, {"target_column": "Load"}, "'heat', 'age', 'load'. Did you mean 'load'"),
+        (CLEAN, {"target_column": "loads"}, "'heat', 'age', 'load'. Did you mean 'load'"),
         (CLEAN, {"task_column": None}, "TASK_COLUMN.*has 'device', 'day'"),
         (CLEAN, {"drop_columns": ["cold"]}, "no column 'cold'"),
         (CLEAN, {"shots": 30}, "Lower SHOTS"),
@@ -97,6 +103,12 @@ def test_parquet_and_data_frames_are_the_same_table(read, tmp_path):
         ("," + CLEAN.replace("\nd", "\n0,d"), {"task_column": None, "target_column": None}, "heat"),
         (CLEAN.replace("\n", " kg\n"), {"target_column": "load kg"}, "without units"),
         (CLEAN.replace("2030-01-", "5 Jan 20"), {}, "YYYY"),
+        (
+            re.sub(r"2030-01-\d(\d)", r"1/\1/2030", CLEAN).replace("/0/", "/2/"),
+            {},
+            "month comes first",
+        ),
+        (with_cell(40, 4, "-9999"), {}, "Row 41 .* marks a missing"),
         (with_cell(0, 2, "age"), {}, "two columns called 'age'"),
         (with_cell(40, 3, '"old'), {}, "quote that is not closed"),
         (
@@ -230,3 +242,92 @@ def test_a_trained_model_beats_the_baselines_in_the_targets_units(read, tmp_path
         distmeta.evaluate(
             dataclasses.replace(experiment, data=read(CLEAN, seed=1)), tmp_path / "run"
         )
+
+
+def days_of(source):
+    tasks = episodes(source)
+    return tasks.support_x[..., 0], tasks.query_x[..., 0]
+
+
+def test_a_dated_table_is_forecast_unless_that_is_turned_off(read):
+    for content in (CLEAN, with_cell(40, 1, "")):
+        support, query = days_of(read(content))
+        assert (support.max(1) < query.min(1)).all()
+    assert read(CLEAN, drop_columns=["day"]).record["forecast"] == "day"
+    support, query = days_of(read(CLEAN, time_column=False))
+    assert (support.max(1) > query.min(1)).mean() > 0.9
+
+
+def test_of_several_dates_the_user_must_choose_but_a_birthday_is_no_choice(read):
+    def with_column(cell):
+        return "\n".join(",".join([*r, "other" if r is ROWS[0] else cell(r)]) for r in ROWS)
+
+    assert (
+        read(with_column(lambda row: f"19{50 + int(row[0][1:])}-01-01")).record["forecast"] == "day"
+    )
+    with pytest.raises(InputError, match=r"dates in 'day', 'other'.*TIME_COLUMN"):
+        read(with_column(lambda row: row[1]))
+    assert read(with_column(lambda row: row[1]), time_column="other").record["forecast"] == "other"
+    with pytest.raises(InputError, match=r"YYYY.*TIME_COLUMN=False"):
+        read(CLEAN.replace("2030-01-", "5 Jan 20"), drop_columns=["day"])
+
+
+def test_a_task_is_one_however_it_is_typed_and_two_are_never_one(read):
+    def tasks(*names):
+        rows = [f'"{name}",{i},{i * j}' for j, name in enumerate(names, 1) for i in range(12)]
+        return sorted(sum(read("\n".join(["device,x,load", *rows])).members.values(), []))  # noqa: RUF017
+
+    assert tasks("1", "2", "1,000", "2.000", "3.0") == ["1", "1000", "2", "2.000", "3"]
+    assert tasks("Pump A", "pump  a", "b", "B", "007", "7") == ["007", "B", "Pump A"]
+
+
+def test_a_task_that_is_a_copy_is_left_out(read):
+    copies = "".join(line.replace("d", "copy ", 1) + "\n" for line in CLEAN.splitlines()[1:])
+    source = read(CLEAN + copies)
+    loads = [{*episodes(source, part, 3000).support_y.flat} for part in ("train", "test")]
+    assert len(loads[0] & loads[1]) < 3  # Two devices may have a load in common.
+
+
+@pytest.mark.parametrize("separator", [",", "|", ";"])
+def test_the_decimal_mark_of_training_holds_in_prediction(separator, read):
+    def german(count):
+        rows = [[str(i % 5), str(i), f'"{i + 1},250"'] for i in range(count)]
+        return "\n".join(separator.join(row) for row in [["device", "x", "load"], *rows])
+
+    format = read(german(99), decimal=",").format
+    assert format.support(File(("s.csv",), (0,), german(2).encode)).targets.tolist() == [1.25, 2.25]
+    if separator != ",":
+        with pytest.raises(InputError, match="decimals or thousands"):
+            read(german(99))
+
+
+@pytest.mark.parametrize(
+    ("rows", "column", "cell", "message"),
+    [
+        ([4], 4, "-999", "Row 5 .* -999 for 'load'"),
+        ([4], 4, "0", "Row 5 .* 20 deviations"),
+        ([4], 2, "9999", "Row 5 .* 9999 for 'heat'"),
+        (slice(1, None), 2, "", "'heat' .* empty in every row"),
+        (slice(1, None), 3, "", "'age' .* empty in every row"),
+    ],
+)
+def test_cells_that_would_quietly_spoil_an_answer_are_refused(
+    rows, column, cell, message, read, tmp_path
+):
+    support = np.array(ROWS[:9], object)
+    support[rows, column] = cell
+    with pytest.raises(InputError, match=message):
+        read(CLEAN).format.support(samples.write_rows(tmp_path / "support.csv", support))
+
+
+@pytest.mark.parametrize("form", ["2030-01-{:02}", "203001{:02}", "2030-{:02}"])
+def test_no_query_has_the_date_of_a_support_row(form, read):
+    rows = [
+        f"{t},{form.format(day)},{day},{t * i + day}"
+        for t in range(5)
+        for day in range(1, 13)
+        for i in range(5)
+    ]
+    source = read("\n".join(["device,when,day,load", *rows]), drop_columns=["when"])
+    support, query = days_of(source)
+    assert (support.max(1) < query.min(1)).all()

@@ -133,6 +133,7 @@ def test_lissa_beats_inverting_a_sample_and_two_estimates_beat_one():
 def test_a_users_matrix_is_learned_and_its_features_export(command, matrix_path, tmp_path):
     options = "--data", matrix_path, "--workdir", tmp_path / "run"
     sizes = samples.overrides(STEPS=1500, TASKS=2, OUTER_RATE=0.05, EVAL_EPISODES=70, BATCH=16)
+    sizes += ["-p", "npy_matrix.shares=None"]
     for binding, message in (
         ('ESTIMATOR="oracle"', "read by entry"),
         ("HIDDEN=(4,)", "no coordinates"),

@@ -168,7 +168,6 @@ def test_what_cannot_be_answered_is_explained(table_run, command, predict, tmp_p
         ([header, *query], "no support rows: d1, d2, d3"),
         ([row[:2] for row in (header, *query)], "no column 'heat', 'age'"),
         ([header], "no rows"),
-        ([[*header[:4], "prediction"], query[0]], "'prediction' already"),
     ):
         assert message in predict(table_run, known, samples.write_rows(tmp_path / "q.csv", rows))[1]
     options = "--query", tmp_path / "q.csv", "--out", known
@@ -210,3 +209,38 @@ def test_a_fixed_head_takes_fewer_classes_but_not_more(tmp_path):
     np.savez(tmp_path / "query.npz", x=x[[12, 0, 8]], task=[1, 0, 1])
     answers = model.adapt(tmp_path / "support.npz").predict(tmp_path / "query.npz")
     assert answers["label"].to_list() == ["3", "0", "2"]
+
+
+def test_a_querys_columns_may_have_any_name_and_its_tasks_any_case(table_run, predict, tmp_path):
+    header, support, query = new_devices()
+    known = samples.write_rows(tmp_path / "support.csv", [header, *support])
+    expected = predict(table_run, known, samples.write_rows(tmp_path / "q.csv", [header, *query]))[
+        0
+    ]
+    names = [*map(str.upper, header), "prediction", "*", "^d.*$"]
+    asked = [names, *([row[0].upper(), *row[1:], "a", "b", "c"] for row in query)]
+    rows = predict(table_run, known, samples.write_rows(tmp_path / "q.csv", asked))[0]
+    assert [row["prediction"] for row in rows] == [row["prediction"] for row in expected]
+    assert [rows[0][name] for name in ("query_prediction", "*", "^d.*$")] == ["a", "b", "c"]
+
+
+def test_no_file_is_replaced_but_earlier_answers_that_nothing_reads(command, table_path, tmp_path):
+    data = tmp_path / ("a long name " * 9) / "loads.csv"
+    data.parent.mkdir()
+    data.write_text(table_path.read_text().replace(",load\n", ",prediction\n"))
+    settings = overrides(TASK_COLUMN="device", TARGET_COLUMN="prediction", STEPS=1, EVAL_EPISODES=2)
+    train("table_r2d2", *settings, "--data", data, "--workdir", tmp_path / "run")
+    distmeta.export(tmp_path / "run", tmp_path / "export")
+    support, notes = shutil.copy(data, tmp_path / "support.csv"), tmp_path / "notes.csv"
+    notes.write_text("id,prediction\n1,2\n")
+    for model in ("run", "export"):
+        options = tmp_path / model, "--support", support, "--query", table_path, "--out"
+        assert command("predict", *options, tmp_path / "answers.csv")[0] == 0
+        before = samples.contents(tmp_path)
+        assert [command("predict", *options, out)[0] for out in (data, support, notes)] == [2] * 3
+        assert samples.contents(tmp_path) == before
+    with (tmp_path / "answers.csv").open("a") as file:
+        file.write("a correction")
+    assert command("predict", *options, tmp_path / "answers.csv")[0] == 2
+    (tmp_path / "notes.html").write_text("mine")
+    assert command("report", tmp_path / "run", "--out", tmp_path / "notes.html")[0] == 2

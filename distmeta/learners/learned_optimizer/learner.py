@@ -7,7 +7,7 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
-from distmeta.checks import Count, checked
+from distmeta.checks import Count, EpisodeSteps, checked
 from distmeta.data.source import WithResident
 from distmeta.errors import InputError
 from distmeta.gradients.truncated import Advanced, Backprop, Episodes, Estimator, Window, truncated
@@ -22,7 +22,7 @@ from distmeta.problems.problem import Problem, Problems, drawn, variants_of
 from distmeta.problems.wrappers import population
 
 MetaLoss = Literal["mean", "last", "log"]
-Length = Count | tuple[Count, Count] | Curriculum
+Length = EpisodeSteps | tuple[EpisodeSteps, EpisodeSteps] | Curriculum
 ProblemOf = Callable[[WithResident, jax.Array], Problem]
 
 _BACKPROP = Backprop()
@@ -34,7 +34,7 @@ def learned_optimizer(
     network: OptimizerNetwork,
     estimator: Estimator = _BACKPROP,
     steps: Length = 100,
-    eval_steps: Count | None = None,
+    eval_steps: EpisodeSteps | None = None,
     meta_loss: MetaLoss = "mean",
     tricks: Sequence[Callable[[Problems], Problems]] = (),
     imitation: Imitation | None = None,
