@@ -9,6 +9,7 @@ Point = dict[str, float]  # A `mean`, and the half-width `ci95`.
 Interval = Callable[[np.ndarray], Point]  # From a score for each episode.
 
 _RESAMPLES = 2000
+_MAX_GROWTH = np.log(4)  # With two or three tasks, the logarithm's interval would be vast.
 _FEW = 100  # Beyond so many, Student's quantile needs no help.
 
 
@@ -45,8 +46,12 @@ def over_held_out(drawn: np.ndarray) -> Interval:
         shifts = np.bincount(owners, scores[episodes] - mean) / (total - sizes)
         effects = (count - 1) * (shifts - shifts.mean())
         variance = effects.var(ddof=1) / count - (repeats - 1) * noise
-        quantile = np.fmax(stdtrit(count - 1, 0.975), _resampled_quantile(effects))
-        return {"mean": float(mean), "ci95": float(quantile * np.sqrt(np.maximum(variance, noise)))}
+        error, student = np.sqrt(np.maximum(variance, noise)), stdtrit(count - 1, 0.975)
+        width = error * np.fmax(student, _resampled_quantile(effects))
+        if scores.min() >= 0 and mean > 0:
+            # A few tasks tend to miss the worst. Its logarithm's interval reaches further up.
+            width = max(width, mean * np.expm1(min(student * error / mean, _MAX_GROWTH)))
+        return {"mean": float(mean), "ci95": float(width)}
 
     return interval
 

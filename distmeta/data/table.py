@@ -23,6 +23,7 @@ from distmeta.data.table_format import (
     MAX_CATEGORIES,
     Column,
     TableFormat,
+    check_same_columns,
     complete_rows,
     fit_column,
 )
@@ -151,7 +152,7 @@ def table(
 
     def read_as(record: Mapping[str, Any]) -> Source:
         saved: Any = saved_format(record)
-        _check_same_columns(saved, fitted, sheet, record.get("dropped"), drop_columns, text_columns)
+        check_same_columns(saved, fitted, sheet, record.get("dropped"), drop_columns, text_columns)
         own = record.get("forecast") if time_column is None else forecast
         if own is not None:
             sheet.require([own], "by which the run forecasts")
@@ -162,37 +163,10 @@ def table(
     forecast = time_column or None
     if time_column is None:
         forecast = forecasts.date_column(sheet, task_of, kinds, drop_columns)
+        if forecast is None:
+            log.info("Rows are drawn at random. If they have an order in time, set TIME_COLUMN.")
     source = source_of(fitted, forecast)
     return source
-
-
-def _check_same_columns(
-    saved: TableFormat,
-    now: TableFormat,
-    sheet: Sheet,
-    was_dropped: Sequence[str] | None,
-    dropped: Sequence[str],
-    texts: Sequence[str],
-) -> None:
-    """A run's weights fix its target and inputs, so other settings could only be ignored."""
-    inputs = {column.name: column.kind for column in saved.features}
-    sheet.require(list(inputs), "which the run was trained with")
-    unused = {column.name for column in now.features} - inputs.keys()
-    kinds = inputs | {saved.target.name: saved.target.kind}
-    differences = {
-        "TARGET_COLUMN": {saved.target.name} - {now.target.name},
-        "TASK_COLUMN": {saved.task}.intersection(sheet.cells.columns) - {now.task},
-        "DROP_COLUMNS": (inputs.keys() & dropped)
-        | unused.intersection(unused if was_dropped is None else was_dropped),
-        "TEXT_COLUMNS": {name for name in texts if kinds.get(name, "text") != "text"},
-    }
-    for setting, columns in differences.items():
-        if columns:
-            raise InputError(
-                f"{setting} differs from the run's in {some(sorted(map(repr, columns)))}, and its "
-                "weights only serve the columns that they were trained on. Restore it, or train "
-                "in another run directory."
-            )
 
 
 def _pools(

@@ -162,6 +162,35 @@ class TableFormat:
         return sheet, decimal
 
 
+def check_same_columns(
+    saved: TableFormat,
+    now: TableFormat,
+    sheet: Sheet,
+    was_dropped: Sequence[str] | None,
+    dropped: Sequence[str],
+    texts: Sequence[str],
+) -> None:
+    """A run's weights fix its target and inputs, so other settings could only be ignored."""
+    inputs = {column.name: column.kind for column in saved.features}
+    sheet.require(list(inputs), "which the run was trained with")
+    unused = {column.name for column in now.features} - inputs.keys()
+    kinds = inputs | {saved.target.name: saved.target.kind}
+    differences = {
+        "TARGET_COLUMN": {saved.target.name} - {now.target.name},
+        "TASK_COLUMN": {saved.task}.intersection(sheet.cells.columns) - {now.task},
+        "DROP_COLUMNS": (inputs.keys() & dropped)
+        | unused.intersection(unused if was_dropped is None else was_dropped),
+        "TEXT_COLUMNS": {name for name in texts if kinds.get(name, "text") != "text"},
+    }
+    for setting, columns in differences.items():
+        if columns:
+            raise InputError(
+                f"{setting} differs from the run's in {some(sorted(map(repr, columns)))}, and its "
+                "weights only serve the columns that they were trained on. Restore it, or train "
+                "in another run directory."
+            )
+
+
 def complete_rows(sheet: Sheet, task: str, target: Column, decimal: Decimal | None) -> Sheet:
     """The rows that have a task and a target. The others are named in the log."""
     keep = cells.labels(sheet, task, are_tasks=True).is_not_null().to_numpy()

@@ -29,7 +29,8 @@ def write_images(folder: Path, classes: int, each: int) -> Path:
     for label in range(classes):
         (folder / str(label)).mkdir(parents=True)
         for number, content in enumerate(files):
-            (folder / f"{label}/{label}-{number}.png").write_bytes(content)
+            # Bytes after its end keep a file from counting as a copy.
+            (folder / f"{label}/{label}-{number}.png").write_bytes(content + b"%d" % label)
     return folder
 
 
