@@ -82,6 +82,7 @@ def train_phase(
             checkpoints.clear_unfinished()
         compiled = tuning.chosen(origin.plan, lowered, run_directory.last_topology(path), clock)
         plan, experiment = compiled.plan, compiled.plan.experiment
+        log.info("%s", plan)
         evaluator = Evaluator(plan)
         state, train_seconds, saved_step = begin(
             origin, compiled, path, recipe, checkpoints, evaluator, clock
@@ -89,7 +90,6 @@ def train_phase(
         start = step = int(state.step)
         with hosts.together():
             metric_log = stack.enter_context(contextlib.closing(MetricLog(path, start)))
-        log.info("%s", plan)
 
         progress = Progress(experiment, train_seconds, int(state.skipped), compiled.flops())
         sign = _signer(plan, recipe)

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+import types
 
 import polars as pl
 import pytest
@@ -73,6 +74,9 @@ def home(tmp_path_factory, table_path):
 
 def test_runs_and_exports_answer_by_their_own_code_side_by_side(home, table_path, monkeypatch):
     monkeypatch.chdir(home)
+    callers = {name: types.ModuleType(name) for name in ("own_nets", "own_parts")}
+    for name, module in callers.items():
+        monkeypatch.setitem(sys.modules, name, module)
     models = {}
     for name in ("relu", "sigmoid"):
         distmeta.export(home / name, home / f"{name} export")
@@ -81,7 +85,7 @@ def test_runs_and_exports_answer_by_their_own_code_side_by_side(home, table_path
     assert expected["relu"] != pytest.approx(expected["sigmoid"], abs=0.1)
     for (name, _), model in models.items():
         assert answers(model, table_path) == pytest.approx(expected[name], abs=1e-3)
-    assert not {"own_nets", "own_parts"} & sys.modules.keys()
+    assert {name: sys.modules[name] for name in callers} == callers
 
 
 def test_eval_and_the_saved_config_use_the_copy(home, tmp_path):
