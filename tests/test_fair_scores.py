@@ -196,6 +196,28 @@ def test_eval_refuses_table_settings_that_it_could_only_ignore(command, table_pa
     assert "Forecasts" not in command("eval", tmp_path, "-p", "TIME_COLUMN=False")[1]
 
 
+def test_a_run_that_draws_rows_at_random_is_not_asked_which_date(command, table_path, tmp_path):
+    pl.read_csv(table_path).with_columns(due=pl.col("day")).write_csv(tmp_path / "two.csv")
+    settings = {"TASK_COLUMN": "device", "TARGET_COLUMN": "load", "STEPS": 1, "EVAL_EPISODES": 2}
+    options = *samples.overrides(**settings), "--data", tmp_path / "two.csv"
+    train = "train", "table_r2d2", *options, "--workdir", tmp_path / "run"
+    assert (command(*train)[0], command(*train, "-p", "TIME_COLUMN=False")[0]) == (2, 0)
+    status, out, _ = command("eval", tmp_path / "run", "-p", "TIME_COLUMN=None")
+    assert (status, "Forecasts" in out) == (0, False)
+
+
+def test_a_warm_start_brings_no_stage_of_a_curriculum(tmp_path):
+    learner = distmeta.learned_optimizer(
+        distmeta.Quadratic(), distmeta.LSTM((2,)), distmeta.Backprop(2),
+        distmeta.Curriculum((2, 4)), variants={}, longer=None, tuning_problems=None,
+    )  # fmt: skip
+    first = toys.experiment(learner=learner, data=distmeta.problem_data(), steps=1, tasks=1)
+    meta_train(first, tmp_path)
+    loaded = WarmStart(tmp_path).read(make_plan(first).abstract_state.meta, learner, first.data)
+    assert {name.split(".")[1] for name in loaded.arrays} == {"params"}
+    assert "stage" in loaded.report["unused"]
+
+
 def test_a_graphs_embeddings_serve_only_its_own_nodes(command, graph_path, tmp_path):
     (tmp_path / "new").mkdir()
     for name, pairs in zip(("edges.csv", "labels.csv"), samples.planted_graph(), strict=True):

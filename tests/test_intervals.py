@@ -59,6 +59,14 @@ def test_with_many_tasks_it_is_students_interval_over_their_means():
     assert over_held_out(drawn)(means.repeat(4))["ci95"] == pytest.approx((high - low) / 2, 0.01)
 
 
+def test_a_positive_scores_interval_reaches_that_of_its_logarithm():
+    means = np.linspace(0.1, 2, 8)
+    interval = over_held_out(np.arange(8).repeat(50)[:, None])
+    top = means.mean() * np.exp(stats.t.ppf(0.975, 7) * stats.sem(means) / means.mean())
+    assert interval(means.repeat(50))["ci95"] == pytest.approx(top - means.mean(), 1e-3)
+    assert interval(means.repeat(50) - 1)["ci95"] < 0.9 * (top - means.mean())
+
+
 def test_one_test_task_gives_no_interval():
     assert np.isnan(over_held_out(np.zeros((50, 1), int))(np.arange(50.0))["ci95"])
 

@@ -12,6 +12,7 @@ import pytest
 
 import distmeta
 from distmeta import InputError, cli
+from distmeta.cli import output
 from tests import samples, toys
 from tests.samples import overrides
 
@@ -233,6 +234,9 @@ def test_no_file_is_replaced_but_earlier_answers_that_nothing_reads(command, tab
     distmeta.export(tmp_path / "run", tmp_path / "export")
     support, notes = shutil.copy(data, tmp_path / "support.csv"), tmp_path / "notes.csv"
     notes.write_text("id,prediction\n1,2\n")
+    # As if the run had been trained on earlier answers, which may otherwise be replaced.
+    (receipt := output.receipt(data.read_bytes())).parent.mkdir(parents=True, exist_ok=True)
+    receipt.touch()
     for model in ("run", "export"):
         options = tmp_path / model, "--support", support, "--query", table_path, "--out"
         assert command("predict", *options, tmp_path / "answers.csv")[0] == 0
