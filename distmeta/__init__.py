@@ -1,115 +1,27 @@
-"""Meta-learning on JAX: one sharded, resumable training loop."""
+"""Meta-learning on JAX: one sharded, resumable training loop.
 
+`__init__.pyi` lists the public names, for editors and type checkers. Here each one is loaded on
+first use, so that `distmeta --help` need not wait for JAX.
+"""
+
+import ast
 import importlib
+from pathlib import Path
 from typing import Any
 
-# Each public name and its module. They load on first use, so that `--help` need not wait for JAX.
 _HOMES = {
-    "Action": "runtime.periodic",
-    "Addresses": "data.addresses",
-    "Augmentation": "data.augmentation",
-    "Backbone": "backbone",
-    "Backprop": "gradients.truncated",
-    "Classifier": "problems.classifier",
-    "Conv1D": "models.conv1d",
-    "Conv4": "models.conv4",
-    "ConvexCompanion": "problems.wrappers",
-    "Curriculum": "learners.learned_optimizer.curriculum",
-    "Draws": "data.matrix",
-    "Episode": "data.source",
-    "Every": "runtime.periodic",
-    "Experiment": "experiment",
-    "Fit": "learners.few_shot",
-    "Fixed": "optimizers.network",
-    "Forms": "target",
-    "FullES": "gradients.evolution",
-    "GaussianMixture": "learners.unsupervised.tasks",
-    "Group": "optimizers.groups",
-    "Groups": "optimizers.groups",
-    "HeldOut": "data.source",
-    "Imitation": "learners.learned_optimizer.imitation",
-    "InnerLoop": "learners.inner_loop",
-    "InputError": "errors",
-    "LSTM": "optimizers.recurrent",
-    "Labelled": "data.problem_data",
-    "Learner": "learner",
-    "MLP": "models.mlp",
-    "Meta": "learner",
-    "Method": "learners.few_shot",
-    "Network": "learners.network",
-    "Objective": "learner",
-    "OptimizerNetwork": "optimizers.network",
-    "Outcome": "learner",
-    "PES": "gradients.evolution",
-    "PerParameterMLP": "optimizers.per_parameter",
-    "Preempted": "errors",
-    "Pretrained": "models.pretrained",
-    "Problem": "problems.problem",
-    "Quadratic": "problems.functions",
-    "RNNprop": "optimizers.recurrent",
-    "RandomScaling": "problems.wrappers",
-    "Rastrigin": "problems.functions",
-    "ResNet12": "models.resnet12",
-    "Sampling": "data.sampling",
-    "SetTransformer": "models.set_transformer",
-    "SmallFC": "optimizers.per_parameter",
-    "Source": "data.source",
-    "Sum": "problems.wrappers",
-    "Swarm": "optimizers.swarm",
-    "TableNet": "models.table_net",
-    "TruncatedES": "gradients.evolution",
-    "UnsupervisedRule": "learners.unsupervised.rule",
-    "WarmStart": "warm_start",
-    "anil": "learners.anil",
-    "chain": "optimizers.outer",
-    "cifar_fs": "data.cifar_fs",
-    "evaluate": "results",
-    "export": "serving.exports",
-    "finetune": "learners.finetune",
-    "fomaml": "learners.maml",
-    "from_arrays": "data.arrays",
-    "glyphs": "data.glyphs",
-    "graph": "data.graph",
-    "image_folder": "data.image_folder",
-    "imaml": "learners.imaml",
-    "kernel_axes": "optimizers.outer",
-    "learned_optimizer": "learners.learned_optimizer.learner",
-    "load": "serving.model",
-    "load_optimizer": "serving.optimizer",
-    "maml": "learners.maml",
-    "maml_plus_plus": "learners.maml_plus_plus",
-    "meta_sgd": "learners.meta_sgd",
-    "meta_train": "train",
-    "metatne": "learners.metatne",
-    "mini_imagenet": "data.mini_imagenet",
-    "minimise": "serving.optimizer",
-    "mixture": "data.mixture",
-    "mnist": "data.mnist",
-    "mnist_matrix": "data.matrices",
-    "npy_matrix": "data.matrices",
-    "omniglot": "data.omniglot",
-    "outer_optimizer": "optimizers.outer",
-    "problem_data": "data.problem_data",
-    "proto_maml": "learners.proto_maml",
-    "protonet": "learners.protonet",
-    "puddle_world": "data.matrices",
-    "r2d2": "learners.r2d2",
-    "reptile": "learners.reptile",
-    "signals": "data.signals",
-    "sinusoid": "data.sinusoid",
-    "subspace": "learners.subspace",
-    "synthetic_matrix": "data.matrices",
-    "table": "data.table",
-    "tfds_images": "data.tfds_images",
-    "unsupervised_rule": "learners.unsupervised.learner",
+    name.name: statement.module
+    for statement in ast.parse(Path(__file__).with_suffix(".pyi").read_bytes()).body
+    if isinstance(statement, ast.ImportFrom) and statement.module
+    for name in statement.names
 }
-__all__ = list(_HOMES)
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'distmeta' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"distmeta.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(_HOMES[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from distmeta.cli.startup import count
-from distmeta.runtime.cores import usable_cores
+from distmeta.core.cores import usable_cores
 
 TRAIN = (sys.executable, "-m", "distmeta", "train")
 _GRACE_SECONDS = 10  # Once one host has ended, for the others to end by themselves.

@@ -10,7 +10,7 @@ import numpy as np
 from etils import epath
 from PIL import Image
 
-from distmeta.runtime.checkpoints import Checkpoints
+from distmeta.storage.checkpoints import Checkpoints
 
 CHARACTERS = [f"Alphabet{a}/character{c:02}" for a in range(3) for c in range(1, 7)]
 CIFAR_CLASSES = [f"thing{i}" for i in range(18)]
@@ -75,7 +75,7 @@ def write_mini_imagenet(folder):
 
 def write_tfds(folder):
     """30 classes of 6 flat images, in two splits that overlap, and one image without a label."""
-    from distmeta.data.tfds_builder import tfds
+    from distmeta.data.images.tfds_builder import tfds
 
     class Things(tfds.core.GeneratorBasedBuilder):
         VERSION = tfds.core.Version("1.0.0")

@@ -9,7 +9,7 @@ import safetensors.numpy
 
 import distmeta
 from distmeta import Backbone, InputError
-from distmeta.serving import stored
+from distmeta.storage import stored
 from tests import backbones, samples
 
 # The sums of each quarter of the features, from timm and transformers: tools/check_backbones.py.

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 import distmeta
-from distmeta import InputError, cache
-from distmeta.data.addresses import first_step
+from distmeta import InputError
+from distmeta.core.addresses import first_step
+from distmeta.storage import cache
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from flax import linen as nn
 
 import distmeta
 from distmeta import InnerLoop, Network
-from distmeta.named_arrays import named_arrays, unflatten
+from distmeta.core.named_arrays import named_arrays, unflatten
 from distmeta.runtime.plan import make_plan
 from distmeta.runtime.step import lower_steps
 from tests import samples, toys
@@ -119,7 +119,10 @@ def test_stopping_changes_no_bit_and_topology_only_rounding(case):
 
     def run(start, *ends, seed=0):
         # A subspace's only randomness is in its tasks.
-        state, block = plan.placed(start), plan.block(seed * ("subspace" in case["learner"].record))
+        state, block = (
+            plan.placed(start),
+            plan.block(seed * (case["learner"].prediction.kind == "subspace")),
+        )
         for end in ends:
             state, tallies = steps(state, block, np.uint32(seed), np.int32(end))
         return plan.portable(state), jax.device_get(tallies)

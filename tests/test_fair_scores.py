@@ -11,7 +11,7 @@ from flax import linen as nn
 
 import distmeta
 from distmeta import InputError, Sampling, WarmStart, meta_train
-from distmeta.data.addresses import first_step
+from distmeta.core.addresses import first_step
 from distmeta.runtime.plan import make_plan
 from tests import backbones, samples, toys
 

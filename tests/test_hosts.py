@@ -8,8 +8,8 @@ import psutil
 import pytest
 from etils import epath
 
-from distmeta.runtime.checkpoints import Checkpoints
 from distmeta.runtime.cluster import detect
+from distmeta.storage.checkpoints import Checkpoints
 from launch.local import TRAIN, host_commands
 from tests import faults, samples
 from tests.samples import overrides

@@ -6,9 +6,9 @@ import pytest
 from scipy import stats
 
 import distmeta
-from distmeta.data.addresses import first_step
-from distmeta.intervals import over_held_out
-from distmeta.summaries import summarised
+from distmeta.core.addresses import first_step
+from distmeta.training.intervals import over_held_out
+from distmeta.training.summaries import summarised
 from tests import samples, toys
 
 

@@ -15,8 +15,8 @@ from tensorboardX.proto.event_pb2 import Event
 
 import distmeta
 from distmeta import Action, Every, InputError, Preempted, meta_train
-from distmeta.data.addresses import grid
-from distmeta.errors import DistmetaError
+from distmeta.core.addresses import grid
+from distmeta.core.errors import DistmetaError
 from tests import samples, toys
 
 

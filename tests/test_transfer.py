@@ -12,7 +12,7 @@ from flax.traverse_util import flatten_dict
 import distmeta
 from distmeta import MLP, InnerLoop, InputError, Network, WarmStart
 from distmeta.runtime.plan import make_plan
-from distmeta.serving import stored
+from distmeta.storage import stored
 from tests import samples, toys
 
 X = np.ones((2, 1), np.float32)

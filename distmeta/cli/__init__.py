@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from distmeta.cli import eval, export, plan, predict, recipes, report, train
-from distmeta.errors import DistmetaError, Preempted
+from distmeta.core.errors import DistmetaError, Preempted
 
 
 def run(arguments: Sequence[str]) -> int:

@@ -6,7 +6,7 @@ import re
 from distmeta.cli import startup
 from distmeta.cli.summary import summary
 from distmeta.config import recipes
-from distmeta.errors import InputError
+from distmeta.core.errors import InputError
 
 _INNER_STEPS = r"^\s*(INNER_STEPS|(distmeta\.)?InnerLoop\.steps)\b"
 
@@ -29,10 +29,10 @@ def run(options: argparse.Namespace) -> None:
 
     from distmeta.config.load import load
     from distmeta.config.sandbox import Sandbox
-    from distmeta.results import evaluate
     from distmeta.runtime import hosts
-    from distmeta.runtime.run_directory import attempts
-    from distmeta.runtime.storage import resolve, to_json
+    from distmeta.storage.files import resolve, to_json
+    from distmeta.storage.run_directory import attempts
+    from distmeta.training.results import evaluate
 
     path = resolve(options.workdir)
     with hosts.together():

@@ -5,8 +5,8 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from distmeta.cache import cache_path
-from distmeta.errors import InputError
+from distmeta.core.errors import InputError
+from distmeta.storage.cache import cache_path
 
 
 def checked_path(name: str, suffix: str) -> Path:
@@ -28,7 +28,7 @@ def receipt(content: bytes) -> Path:
 
 
 def write(path: Path, text: str) -> None:
-    from distmeta.runtime.storage import resolve, write_whole
+    from distmeta.storage.files import resolve, write_whole
 
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 from distmeta.cli import startup
 from distmeta.config import recipes
-from distmeta.errors import InputError
+from distmeta.core.errors import InputError
 
 _MAX_DEVICES = 2048  # That the CPU's compiler can stand in for.
 

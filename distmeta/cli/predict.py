@@ -4,7 +4,7 @@ import argparse
 import contextlib
 
 from distmeta.cli import output, startup
-from distmeta.errors import InputError
+from distmeta.core.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,15 +24,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from distmeta.data.files import existing
+    from distmeta.data.files.listing import existing
 
     support, query = existing(options.support), options.query and existing(options.query)
     out = output.checked_path(options.out, ".csv")
     startup.start_alone()
 
-    from distmeta.serving import stored
     from distmeta.serving.csv_file import to_csv
-    from distmeta.serving.model import load
+    from distmeta.serving.loading import load
+    from distmeta.storage import stored
 
     # A table in the support's folder may give the labels. In the queries' it is not read.
     if out.exists() and (

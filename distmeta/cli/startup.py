@@ -5,7 +5,7 @@ import logging
 import os
 import re
 
-from distmeta.errors import InputError
+from distmeta.core.errors import InputError
 
 
 def count(text: str) -> int:
@@ -69,8 +69,8 @@ def start(options: argparse.Namespace, *, join_cluster: bool = True) -> None:
 
     import jax
 
-    from distmeta.cache import cache_path
     from distmeta.runtime import cluster, hosts
+    from distmeta.storage.cache import cache_path
 
     if options.cpu_devices:
         jax.config.update("jax_num_cpu_devices", options.cpu_devices)

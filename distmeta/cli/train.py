@@ -32,8 +32,8 @@ def run(options: argparse.Namespace) -> None:
 
         from distmeta.config.sandbox import for_recipes
         from distmeta.runtime import hosts
-        from distmeta.runtime.storage import resolve
-        from distmeta.train import dry_run, train_phase
+        from distmeta.storage.files import resolve
+        from distmeta.training.loop import dry_run, train_phase
 
         path, done = resolve(options.workdir), None
         with for_recipes(files):
@@ -60,9 +60,10 @@ def run(options: argparse.Namespace) -> None:
 
 def _load(files: list[Path], options: argparse.Namespace) -> tuple[Any, Any]:
     from distmeta.config.load import load
-    from distmeta.runtime import hosts, run_directory
-    from distmeta.runtime.storage import resolve
-    from distmeta.start import origin_of
+    from distmeta.runtime import hosts
+    from distmeta.storage import run_directory
+    from distmeta.storage.files import resolve
+    from distmeta.training.start import origin_of
 
     path = resolve(options.workdir)
     with hosts.together(), signals.interrupting():

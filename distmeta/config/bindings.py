@@ -1,20 +1,16 @@
-"""Looks into the parsed config without calling anything that it names.
-
-Gin has no public way to list bindings, so its private tables are used here, and only here.
-"""
+"""Looks into the parsed config without calling anything that it names."""
 
 import copy
 import inspect
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
-from etils import epath
-from gin import config as internals
+from gin.config import ConfigurableReference, iterate_references
 
-from distmeta.errors import InputError
-from distmeta.experiment import MAY_CHANGE
+from distmeta.config.gin_internals import Key, as_text, operative_table, table, target
+from distmeta.core.errors import InputError
+from distmeta.core.experiment import MAY_CHANGE
 
-Key = tuple[str, str]  # A scope and the full name of a configurable.
 Setting = tuple[Key, str]  # With the name of a parameter.
 
 ROOT = "distmeta.Experiment"
@@ -49,60 +45,8 @@ class Use(NamedTuple):
         return self.fixed and not free
 
 
-def table() -> dict[Key, dict[str, Any]]:
-    return internals._CONFIG
-
-
 def snapshot() -> dict[Setting, Any]:
     return {(key, name): v for key, values in table().items() for name, v in values.items()}
-
-
-def read_files_with(reader: Callable[[str], Any]) -> None:
-    internals._FILE_READERS[:] = [(reader, lambda path: epath.Path(path).exists())]
-
-
-def imported_modules() -> list[str]:
-    return [statement.module for statement in internals._IMPORTS]
-
-
-def is_registered(selector: str) -> bool:
-    return selector in internals._REGISTRY
-
-
-def blank_state(keeps: Callable[[str], bool]) -> dict[str, Any]:
-    """All of gin's globals, with no bindings and only the configurables of the modules kept."""
-    state: dict[str, Any] = {
-        "_REGISTRY": type(internals._REGISTRY)(), "_INVERSE_REGISTRY": {},
-        "_CONSTANTS": type(internals._CONSTANTS)(), "_SCOPE_MANAGER": internals._ScopeManager(),
-        "_CONFIG": {}, "_OPERATIVE_CONFIG": {}, "_SINGLETONS": {}, "_IMPORTS": set(),
-        "_FILE_READERS": [], "_LOCATION_PREFIXES": [""],
-        "_CONFIG_IS_LOCKED": False, "_INTERACTIVE_MODE": True,  # Names may be defined again.
-    }  # fmt: skip
-    for name, value in internals._CONSTANTS.items():
-        state["_CONSTANTS"][name] = value
-    copy_configurables(vars(internals), state, lambda selector, module: keeps(module))
-    return state
-
-
-def swap_state(state: dict[str, Any]) -> dict[str, Any]:
-    """Puts that in the place of gin's globals, and returns what they were."""
-    previous = {name: getattr(internals, name) for name in state}
-    vars(internals).update(state)
-    return previous
-
-
-def copy_configurables(
-    source: dict[str, Any], to: dict[str, Any], wanted: Callable[[str, str], bool]
-) -> None:
-    """Those that one state lacks, if their selector and their module are `wanted`."""
-    for selector, entry in list(source["_REGISTRY"].items()):
-        module = getattr(entry.wrapped, "__module__", None) or ""
-        if selector not in to["_REGISTRY"] and wanted(selector, module):
-            to["_REGISTRY"][selector] = to["_INVERSE_REGISTRY"][entry.wrapped] = entry
-
-
-def target(selector: str) -> Callable[..., Any]:
-    return internals._REGISTRY[selector].wrapped
 
 
 def is_users(selector: str) -> bool:
@@ -118,17 +62,17 @@ def name_of(key: Key, parameter: str) -> str:
 
 
 def macro_name(value: Any) -> str | None:
-    is_macro = isinstance(value, internals.ConfigurableReference) and value.config_key[1] == MACRO
+    is_macro = isinstance(value, ConfigurableReference) and value.config_key[1] == MACRO
     return value.config_key[0] if is_macro else None
 
 
 def references(value: Any) -> list[Any]:
-    return list(internals.iterate_references(value))
+    return list(iterate_references(value))
 
 
 def substitute(value: Any, replace: Callable[[Any], Any]) -> Any:
     """`value` with each reference inside it passed through `replace`."""
-    if isinstance(value, internals.ConfigurableReference):
+    if isinstance(value, ConfigurableReference):
         return replace(value)
     if type(value) in (list, tuple):
         return type(value)(substitute(item, replace) for item in value)
@@ -189,7 +133,7 @@ def live_keys(ignored: Collection[tuple[str, str]] = ()) -> set[Key]:
 def operative_text() -> str:
     """The config with its defaults, including what is bound but will only be called later."""
     merged: dict[Key, dict[str, Any]] = {}
-    for (scope, selector), values in internals._OPERATIVE_CONFIG.items():
+    for (scope, selector), values in operative_table().items():
         # Gin files what a macro calls under the macro's name, where it would outrank an override.
         is_macros = selector != MACRO and (scope, MACRO) in table()
         own = table().get((scope, selector), {}) if is_macros else {}
@@ -197,4 +141,4 @@ def operative_text() -> str:
         merged.setdefault(("" if is_macros else scope, selector), {}).update(inherited)
     for key in live_keys() & table().keys():
         merged[key] = merged.get(key, {}) | table()[key]
-    return internals._config_str(merged)
+    return as_text(merged)

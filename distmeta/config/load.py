@@ -12,17 +12,18 @@ import optax
 from etils import epath
 
 import distmeta
-from distmeta.config import bindings, modules, parsing, stretching, validation
+from distmeta.config import bindings, gin_internals, modules, parsing, stretching, validation
 from distmeta.config.bindings import MACRO, ROOT
-from distmeta.errors import InputError
-from distmeta.experiment import Experiment, plain_repr
-from distmeta.runtime.run_directory import Recipe
+from distmeta.core.errors import InputError
+from distmeta.core.experiment import Experiment, plain_repr
+from distmeta.storage.run_directory import Recipe
 
 # The public names that a recipe has no use for.
 _PYTHON_ONLY = {
     "Addresses", "Episode", "Fit", "HeldOut", "InputError", "Labelled", "Learner", "Meta",
     "Method", "Objective", "OptimizerNetwork", "Outcome", "Preempted", "Source", "evaluate",
-    "export", "from_arrays", "load", "meta_train", "minimise",
+    "export", "from_arrays", "load", "meta_train", "minimise", "Prediction", "Sequences",
+    "Penalty", "Transfer", "unroll",
 }  # fmt: skip
 
 
@@ -47,7 +48,7 @@ def load(
     reset()
     loaded = set(sys.modules)
     settings = parsing.parse(files, overrides, _keep_training_sizes if evaluating else lambda: None)
-    code = modules.collector(bindings.imported_modules(), loaded)
+    code = modules.collector(gin_internals.imported_modules(), loaded)
     needed = sorted(settings - {stretching.PHASES})
     validation.check_used(needed)
     if evaluating:
@@ -76,22 +77,22 @@ def reset() -> None:
 
 
 def _experiment() -> Experiment:
-    if "data" not in bindings.table()["", ROOT]:
+    if "data" not in gin_internals.table()["", ROOT]:
         raise InputError("The config names no data. Name a shipped recipe first.")
     data = bindings.built("data")
     if getattr(data, "outputs", None):  # Only the data knows how many classes a table has.
         gin.bind_parameter("%OUTPUTS", data.outputs)
     # Gin would build the data again, even though it is given.
-    reference = bindings.table()["", ROOT].pop("data")
+    reference = gin_internals.table()["", ROOT].pop("data")
     experiment = gin.get_configurable(ROOT)(data=data)
-    bindings.table()["", ROOT]["data"] = reference
+    gin_internals.table()["", ROOT]["data"] = reference
     return experiment
 
 
 def _register() -> None:
-    if bindings.is_registered(ROOT):
+    if gin_internals.is_registered(ROOT):
         return
-    for name in sorted(set(distmeta.__all__) - _PYTHON_ONLY):
+    for name in sorted(set(dir(distmeta)) - _PYTHON_ONLY):
         gin.external_configurable(getattr(distmeta, name), name, module="distmeta")
     for module in (optax, optax.contrib):
         for name, function in inspect.getmembers(module, inspect.isfunction):
@@ -104,7 +105,7 @@ def _register() -> None:
 @contextlib.contextmanager
 def _unordered_like(attempts: Sequence[Mapping[str, Any]]) -> Iterator[None]:
     """A run that draws rows at random, as the first release did, is not asked for dates."""
-    macro = bindings.table().get(("TIME_COLUMN", MACRO), {})
+    macro = gin_internals.table().get(("TIME_COLUMN", MACRO), {})
     written = dict(macro)
     if attempts and attempts[-1]["settings"].get("data.time_column") == "None":
         macro |= {name: False for name, value in macro.items() if value is None}
@@ -114,7 +115,7 @@ def _unordered_like(attempts: Sequence[Mapping[str, Any]]) -> Iterator[None]:
 
 def _keep_training_sizes() -> None:
     """Stops TRAIN_WAYS and its like from following WAYS, which is about to mean evaluation's."""
-    for key, values in bindings.table().items():
+    for key, values in gin_internals.table().items():
         if key[1] == MACRO and key[0].startswith("TRAIN_"):
             values["value"] = bindings.expand(values["value"])
 

@@ -12,10 +12,10 @@ from typing import Any
 import gin
 from etils import epath
 
-from distmeta.config import bindings, modules, recipes
+from distmeta.config import bindings, gin_internals, modules, recipes
 from distmeta.config.bindings import Setting
-from distmeta.errors import DistmetaError, InputError
-from distmeta.runtime.storage import is_remote
+from distmeta.core.errors import DistmetaError, InputError
+from distmeta.storage.files import is_remote
 
 _PARSE_ERRORS = (
     SyntaxError, tokenize.TokenError, ValueError, ImportError, OSError, AttributeError, NameError,
@@ -46,10 +46,12 @@ def parse(
         if path.startswith(f"{recipes.FOLDER}{os.sep}"):
             shipped.update(_changed(before))
 
-    bindings.read_files_with(reading)
+    gin_internals.read_files_with(reading)
+    for shipped_folder in recipes.search_path():
+        gin.add_config_file_search_path(str(shipped_folder))
     # A recipe may include files and import modules from here, and from beside itself.
-    for folder in (recipes.FOLDER, os.getcwd(), *(os.path.dirname(file) for file in files)):
-        _search(str(folder))
+    for folder in (os.getcwd(), *(os.path.dirname(file) for file in files)):
+        _search(folder)
 
     needed: set[Setting] = set()
     for file in map(os.fspath, files):
@@ -67,7 +69,7 @@ def parse(
 
 def import_path_header() -> str:
     """Comments by which a saved config finds the user's modules again, from any directory."""
-    folders = modules.folders(bindings.imported_modules())
+    folders = modules.folders(gin_internals.imported_modules())
     return "".join(f"{IMPORT_PATH}{folder}\n" for folder in folders)
 
 
@@ -92,7 +94,7 @@ def explained(what: str, errors: tuple[type[Exception], ...]) -> Iterator[None]:
 
 def _search(folder: str) -> None:
     gin.add_config_file_search_path(folder)
-    if folder not in (*sys.path, str(recipes.FOLDER)) and not is_remote(folder):
+    if folder not in (*sys.path, *map(str, recipes.search_path())) and not is_remote(folder):
         sys.path.append(folder)
 
 

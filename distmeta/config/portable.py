@@ -1,20 +1,20 @@
 """A run's config without its data: to build its learner, or to go into an export."""
 
 import dataclasses
-import re
 import sys
 from pathlib import Path
 
 import gin
 from etils import epath
 
-from distmeta.config import bindings, load, modules, parsing
+from distmeta.config import bindings, gin_internals, load, modules, parsing
 from distmeta.config.sandbox import EXPORTED_CODE, Sandbox
-from distmeta.errors import InputError
-from distmeta.learner import Learner
-from distmeta.runtime.run_directory import CODE
+from distmeta.core.errors import InputError
+from distmeta.core.learner import Learner
+from distmeta.storage.run_directory import CODE
 
 _LEARNED = "distmeta.load_optimizer"
+_PLACES = "DATA_PATH", "WARM_START", "LEARNED_OPTIMIZER"
 
 
 def learner_of(config: epath.Path, backbone: str | None) -> Learner:
@@ -22,13 +22,15 @@ def learner_of(config: epath.Path, backbone: str | None) -> Learner:
     sandbox = Sandbox(config)
     with sandbox.entered():
         learner = _built(config, backbone)
-    parts = "init", "adapt", "predict", "signature"
-    return dataclasses.replace(learner, **{x: sandbox.around(getattr(learner, x)) for x in parts})
+    parts = "adapt", "predict", "signature"
+    wrapped = {name: sandbox.around(getattr(learner.prediction, name)) for name in parts}
+    prediction = dataclasses.replace(learner.prediction, **wrapped)
+    return dataclasses.replace(learner, init=sandbox.around(learner.init), prediction=prediction)
 
 
 def _built(config: epath.Path, backbone: str | None) -> Learner:
     _parse(config)
-    for scope, selector in list(bindings.table()):
+    for scope, selector in list(gin_internals.table()):
         if selector == "distmeta.Backbone" and backbone:
             gin.bind_parameter((scope, selector, "name"), backbone)
             gin.bind_parameter((scope, selector, "as_plain"), True)  # As it was in training.
@@ -45,7 +47,11 @@ def portable_config(config: epath.Path, folder: Path) -> str:
     with Sandbox(config).entered():
         loaded = set(sys.modules)
         _parse(config)
-        code = modules.collector(bindings.imported_modules(), loaded)()
+        code = modules.collector(gin_internals.imported_modules(), loaded)()
+        for macro in _PLACES:
+            if (macro, bindings.MACRO) in gin_internals.table():
+                gin.bind_parameter(f"%{macro}", None)
+        text = gin.config_str()
     if (config.parent / CODE).exists():  # That also has those which only a trace imports.
         code = modules.unzipped((config.parent / CODE).read_bytes())
     for name, content in code.items():
@@ -53,11 +59,6 @@ def portable_config(config: epath.Path, folder: Path) -> str:
             raise InputError(f"{config.parent / CODE} has an entry that points outside it: {name}.")
         copy.parent.mkdir(parents=True, exist_ok=True)
         copy.write_bytes(content)
-    text = config.read_bytes().decode()
-    text = re.sub(f"(?m)^{parsing.IMPORT_PATH}.+\n", "", text)
-    text = re.sub(
-        r"(?m)^(DATA_PATH|WARM_START|LEARNED_OPTIMIZER) = (.*\\\n)?.*(\n +.*)*", r"\1 = None", text
-    )
     return f"{parsing.IMPORT_PATH}{EXPORTED_CODE}\n" * bool(code) + text
 
 
@@ -75,7 +76,7 @@ def _learned_optimizers(config: epath.Path) -> dict[str, str]:
     found = {}
     for use in uses:
         scope = next(
-            key for key in use.origins()[::-1] if "model" in bindings.table().get(key, ())
+            key for key in use.origins()[::-1] if "model" in gin_internals.table().get(key, ())
         )[0]
         copy = config.parent / (name := _optimizer_folder(scope))
         found[name] = str(copy) if copy.exists() else bindings.expand(use.bindings()["model"])

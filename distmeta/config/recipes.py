@@ -3,23 +3,33 @@
 import difflib
 from pathlib import Path
 
-from distmeta.errors import InputError
+from distmeta.core.errors import InputError
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the recipes inside the package. A checkout has them beside it.
-FOLDER = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "gin"
+FOLDER = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parent / "gin"
+
+
+def files() -> dict[str, Path]:
+    """The shipped recipes by name. Each lies in the folder of its family."""
+    return dict(sorted((file.stem, file) for file in FOLDER.glob("recipes/*/*.gin")))
+
+
+def search_path() -> list[Path]:
+    """Where `include` finds fragments, such as "data/omniglot.gin", and recipes by file name."""
+    return [FOLDER, *sorted(FOLDER.glob("recipes/*"))]
 
 
 def shipped() -> dict[str, str]:
     """Each recipe's name, and the first line of its file as a summary."""
-    files = sorted(FOLDER.glob("*.gin"))
-    return {file.stem: file.read_text("utf-8").partition("\n")[0].lstrip("# ") for file in files}
+    lines = {name: file.read_text("utf-8").partition("\n")[0] for name, file in files().items()}
+    return {name: line.lstrip("# ") for name, line in lines.items()}
 
 
 def find(recipe: str) -> Path:
-    if recipe in shipped():
-        return FOLDER / f"{recipe}.gin"
-    for path in (Path(recipe).expanduser(), FOLDER / recipe):
+    if recipe in files():
+        return files()[recipe]
+    for path in (Path(recipe).expanduser(), *(folder / recipe for folder in search_path())):
         if path.is_file():
             return path.absolute()
     close = difflib.get_close_matches(recipe, shipped(), n=1)

@@ -13,11 +13,11 @@ from typing import Any
 
 from etils import epath
 
-from distmeta.config import bindings, modules, parsing
+from distmeta.config import bindings, gin_internals, modules, parsing
 from distmeta.config.modules import Files, top
-from distmeta.errors import InputError
-from distmeta.runtime.run_directory import CODE
-from distmeta.runtime.storage import files_below
+from distmeta.core.errors import InputError
+from distmeta.storage.files import files_below
+from distmeta.storage.run_directory import CODE
 
 EXPORTED_CODE = "code"
 
@@ -39,7 +39,7 @@ class Sandbox:
             is_callers = name == "__main__" or (modules.location(name) and name not in imports)
             return not is_callers and name not in self._names
 
-        self._state = bindings.blank_state(is_shared)
+        self._state = gin_internals.blank_state(is_shared)
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
@@ -58,15 +58,15 @@ class Sandbox:
         sys.modules.update(self._modules)
         sys.path[:0] = self._homes
         sys.meta_path.insert(0, self._copies)
-        loaded, outer, self._entered = set(sys.modules), bindings.swap_state(self._state), True
+        loaded, outer, self._entered = set(sys.modules), gin_internals.swap_state(self._state), True
         try:
             yield
         finally:
-            self._state, self._entered = bindings.swap_state(outer), False
+            self._state, self._entered = gin_internals.swap_state(outer), False
             if new := {top(name) for name in sys.modules.keys() - loaded}:
                 self._names |= {name for name in new - loaded if modules.location(name)}
                 # A library registers its configurables only once, and the caller may need them.
-                bindings.copy_configurables(
+                gin_internals.copy_configurables(
                     self._state,
                     outer,
                     lambda name, module: (

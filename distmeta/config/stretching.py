@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from distmeta.checks import Count, check
-from distmeta.config import bindings
+from distmeta.config import bindings, gin_internals
 from distmeta.config.bindings import MACRO, ROOT, Setting
-from distmeta.runtime import lengths
+from distmeta.core.checks import Count, check
+from distmeta.storage import lengths
 
 PHASES: Setting = (lengths.MACRO, MACRO), "value"
 
@@ -23,7 +23,7 @@ class Steps:
         self._written: dict[Setting, Any] = {}
         listed = bindings.snapshot().get(PHASES, [])
         check(lengths.MACRO, listed, Sequence[tuple[Count, Count]])
-        macro = bindings.table()["", ROOT].get("steps")
+        macro = gin_internals.table()["", ROOT].get("steps")
         steps = bindings.expand(macro)
         self._first = self._length = steps
         if bindings.macro_name(macro) != "STEPS" or not isinstance(steps, int):
@@ -65,4 +65,4 @@ def _write(settings: Iterable[tuple[Setting, Any]], steps: int | None) -> None:
 
     for (key, parameter), value in settings:
         if "STEPS" in map(bindings.macro_name, bindings.references(value)):
-            bindings.table()[key][parameter] = bindings.substitute(value, replace)
+            gin_internals.table()[key][parameter] = bindings.substitute(value, replace)

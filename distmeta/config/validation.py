@@ -5,12 +5,22 @@ from collections.abc import Iterable
 
 import gin
 
-from distmeta import checks
-from distmeta.config import bindings
-from distmeta.config.bindings import MACRO, ROOT, Key, Setting
-from distmeta.errors import InputError
+from distmeta.config import bindings, gin_internals
+from distmeta.config.bindings import MACRO, ROOT, Setting
+from distmeta.config.gin_internals import Key
+from distmeta.core import checks
+from distmeta.core.errors import InputError
 
-_LOOP = ("optimizer", "steps", "seed", "warm_start", "eval_every", "log_every", "checkpoint_every")
+_LOOP = (
+    "optimizer",
+    "steps",
+    "seed",
+    "warm_start",
+    "eval_every",
+    "log_every",
+    "checkpoint_every",
+    "rank_by",
+)
 _TRAINING_ONLY = {*((ROOT, name) for name in _LOOP), ("distmeta.Sampling", "augmentation")}
 _OPTAX_RATES = ("learning_rate", "init_value", "peak_value")
 
@@ -36,7 +46,9 @@ def check_used(settings: Iterable[Setting]) -> None:
 def _check_reaches(key: Key, parameter: str) -> None:
     """Refuses a setting that a narrower scope outranks wherever it applies."""
     winners = {
-        [origin for origin in use.origins() if parameter in bindings.table().get(origin, {})][-1]
+        [origin for origin in use.origins() if parameter in gin_internals.table().get(origin, {})][
+            -1
+        ]
         for use in bindings.uses()
         if key in use.origins()
     }
@@ -72,7 +84,7 @@ def check_values() -> None:
         if use.selector.startswith("optax."):
             _check_optimizer(use, [other for other in uses if other.selector == use.selector])
         try:
-            hints = checks.annotations(bindings.target(use.selector))
+            hints = checks.annotations(gin_internals.target(use.selector))
         except NameError:  # Annotations may name types that exist only for a type checker.
             hints = {}
         for parameter, raw in bound.items():
@@ -94,7 +106,7 @@ def _check_optimizer(use: bindings.Use, alike: list[bindings.Use]) -> None:
             f"{use.selector}.learning_rate would be ignored, as the optimizer is handed its rate. "
             "Set OUTER_RATE, SCHEDULE or INNER_RATE."
         )
-    inherited = use.bindings().keys() - bindings.table().get(use.origins()[-1], {}).keys()
+    inherited = use.bindings().keys() - gin_internals.table().get(use.origins()[-1], {}).keys()
     if inherited and any(not other.scopes for other in alike):
         name = f"{use.selector}.{min(inherited)}"
         raise InputError(

@@ -1,1 +1,1 @@
-"""Sources of tasks, and the pipeline that batches them. NumPy only."""
+"""Sources of tasks, in a folder for each kind of data."""

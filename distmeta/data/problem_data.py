@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from distmeta.checks import Seed, checked
-from distmeta.data.source import SPLITS, Source
-from distmeta.errors import InputError
-from distmeta.named_arrays import named_arrays, sha256
+from distmeta.core.checks import Seed, checked
+from distmeta.core.errors import InputError
+from distmeta.core.named_arrays import named_arrays, sha256
+from distmeta.core.source import SPLITS, Source
 
 
 class Labelled(NamedTuple):

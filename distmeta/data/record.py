@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-from distmeta.data.source import Episode, Format, Source
+from distmeta.core.episode import Episode
+from distmeta.core.episode_shapes import episode_record
+from distmeta.core.source import Format, Source
 
 
 def data_record(source: Source, task: Any) -> dict[str, Any]:
@@ -14,36 +14,23 @@ def data_record(source: Source, task: Any) -> dict[str, Any]:
     if (format := source.format) is not None:
         record["preprocessing"] = {"kind": type(format).__name__, **vars(format)}
     if isinstance(task, Episode):
-        arrays = {name: x for name, x in task._asdict().items() if x is not None}
-        record["episode"] = {name: [x.dtype.name, x.shape] for name, x in arrays.items()}
-        record["class_count"] = int(task.class_count or 0)
+        record |= episode_record(task)
     record["class_order"] = "content"  # In the first release, a fixed head went by their names.
     return {**record, **source.record}
 
 
 def saved_format(record: Mapping[str, Any]) -> Format:
     # Each is imported only if it is needed, as a table's takes a while.
-    fields: dict[str, Any] = dict(record["preprocessing"] or {"kind": "ArrayFormat"})
-    match fields.pop("kind"):
+    match (record["preprocessing"] or {}).get("kind"):
         case "ImageFormat":
-            from distmeta.data.decoding import Decoding
-            from distmeta.data.image_format import ImageFormat
+            from distmeta.data.images.format import ImageFormat
 
-            decoding = Decoding(**fields.pop("decoding"))
-            levels = decoding.levels and (decoding.levels[0], decoding.levels[1])  # JSON has lists.
-            return ImageFormat(decoding._replace(levels=levels), **fields)
+            return ImageFormat.saved(record)
         case "TableFormat":
-            from distmeta.data.table_format import Column, TableFormat
+            from distmeta.data.tables.format import TableFormat
 
-            fields["features"] = [Column(**column) for column in fields["features"]]
-            return TableFormat(target=Column(**fields.pop("target")), **fields)
+            return TableFormat.saved(record)
         case _:
-            from distmeta.data.array_format import ArrayFormat
+            from distmeta.data.episodes.array_format import ArrayFormat
 
-            return ArrayFormat(**fields)
-
-
-def blank_episode(record: Mapping[str, Any]) -> Episode:
-    """One like those of training, for which a learner makes meta-parameters of the same shapes."""
-    arrays = {name: np.zeros(shape, dtype) for name, (dtype, shape) in record["episode"].items()}
-    return Episode(**arrays)._replace(class_count=np.int32(record["class_count"]))
+            return ArrayFormat.saved(record)

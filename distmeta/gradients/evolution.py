@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
-from distmeta.checks import Count, Positive, check_fields
+from distmeta.core.checks import Count, Positive, check_fields
+from distmeta.core.trees import PyTree
 from distmeta.gradients.truncated import Advanced, Unroll
-from distmeta.learner import PyTree
 
 
 @dataclasses.dataclass(frozen=True)

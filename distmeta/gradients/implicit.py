@@ -1,13 +1,25 @@
 """The gradient through the minimum of a proximal problem, from its optimality condition."""
 
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
-from jax.scipy.sparse.linalg import cg
+from optax import tree
 
-from distmeta.learner import PyTree
+from distmeta.core.trees import PyTree
+
+_TOLERANCE = 1e-5
+
+
+class _Solver(NamedTuple):
+    """The state of conjugate gradients. JAX's own solver has no test of curvature."""
+
+    solution: PyTree
+    residual: PyTree
+    direction: PyTree
+    done: Any  # Iterations.
+    goes_on: jax.Array
 
 
 def implicit_gradient(
@@ -25,16 +37,22 @@ def implicit_gradient(
     """
     _, hessian_times = jax.vjp(jax.grad(loss), minimum)
 
-    def product(direction: PyTree) -> PyTree:
+    def iterate(solver: _Solver) -> _Solver:
+        solution, residual, direction, done, _ = solver
         (curved,) = hessian_times(direction)
         image = jax.tree.map(lambda d, h: (1 + damping) * d + h / strength, direction, curved)
-        positive = optax.tree.vdot(direction, image) > 0
-        # JAX's solver has no test of curvature. Told that it is infinite, the solver takes a step
-        # of zero, finds a residual that is not a number, and returns what it has.
-        return jax.tree.map(
-            lambda d, x: jnp.where(positive | (d == 0), x, d * jnp.inf), direction, image
+        size, curvature = tree.vdot(residual, residual), tree.vdot(direction, image)
+        length = jnp.where(curvature > 0, size / curvature, 0)
+        residual = tree.add_scale(residual, -length, image)
+        left = tree.vdot(residual, residual)
+        return _Solver(
+            tree.add_scale(solution, length, direction),
+            residual,
+            tree.add_scale(residual, left / size, direction),
+            done + 1,
+            (curvature > 0) & (left > _TOLERANCE**2 * tree.vdot(outer_gradient, outer_gradient)),
         )
 
-    solution, _ = cg(product, outer_gradient, maxiter=steps)
-    stuck = optax.tree.norm(solution) == 0
-    return optax.tree.where(stuck, outer_gradient, solution)
+    first = _Solver(tree.zeros_like(minimum), outer_gradient, outer_gradient, 0, jnp.bool(True))
+    solution = jax.lax.while_loop(lambda s: s.goes_on & (s.done < steps), iterate, first).solution
+    return tree.where(tree.norm(solution) == 0, outer_gradient, solution)

@@ -3,8 +3,10 @@
 from collections.abc import Callable
 
 import jax
+from jax.extend.core import Jaxpr, primitives, subjaxprs
 
-from distmeta.learner import PyTree
+from distmeta.core.errors import InputError
+from distmeta.core.trees import PyTree
 
 Loss = Callable[[PyTree, PyTree], jax.Array]
 
@@ -13,23 +15,50 @@ def mixed_mode_grad(loss: Loss) -> Callable[[PyTree, PyTree], PyTree]:
     """`jax.grad` of `loss(params, inputs)`, made cheap to differentiate again in reverse mode.
 
     Second derivatives are symmetric, so the backward pass of a gradient is a forward-mode
-    derivative of it. That recomputes the activations and keeps only the two arguments.
+    derivative of it. That recomputes the activations, and keeps only the loss's arguments and
+    what it closes over.
     """
 
-    @jax.custom_vjp
-    def gradient(params: PyTree, inputs: PyTree) -> PyTree:
-        return jax.grad(loss)(params, inputs)
+    def gradient_of(params: PyTree, inputs: PyTree) -> PyTree:
+        pure, rest = closure_free(loss, params, inputs)
 
-    def forward(params: PyTree, inputs: PyTree) -> tuple[PyTree, tuple[PyTree, PyTree]]:
-        return jax.grad(loss)(params, inputs), (params, inputs)
+        @jax.custom_vjp
+        def gradient(params: PyTree, rest: PyTree) -> PyTree:
+            return jax.grad(pure)(params, rest)
 
-    def backward(saved: tuple[PyTree, PyTree], cotangent: PyTree) -> tuple[PyTree, PyTree]:
-        params, inputs = saved
-        both = jax.jit(jax.grad(loss, argnums=(0, 1), allow_int=True))
-        if "custom_vjp_call" in str(both.trace(params, inputs).jaxpr):
-            # Such a function has no forward-mode derivative.
-            return jax.vjp(jax.grad(loss), params, inputs)[1](cotangent)
-        return jax.jvp(lambda params: both(params, inputs), (params,), (cotangent,))[1]
+        def forward(params: PyTree, rest: PyTree) -> tuple[PyTree, tuple[PyTree, PyTree]]:
+            return jax.grad(pure)(params, rest), (params, rest)
 
-    gradient.defvjp(forward, backward)
-    return gradient
+        def backward(saved: tuple[PyTree, PyTree], cotangent: PyTree) -> tuple[PyTree, PyTree]:
+            params, rest = saved
+            both = jax.jit(jax.grad(pure, argnums=(0, 1), allow_int=True))
+            if _has_custom_vjp(both.trace(params, rest).jaxpr.jaxpr):
+                # Such a function has no forward-mode derivative.
+                return jax.vjp(jax.grad(pure), params, rest)[1](cotangent)
+            return jax.jvp(lambda params: both(params, rest), (params,), (cotangent,))[1]
+
+        gradient.defvjp(forward, backward)
+        return gradient(params, rest)
+
+    return gradient_of
+
+
+def closure_free(loss: Loss, params: PyTree, inputs: PyTree) -> tuple[Loss, PyTree]:
+    """The same loss, with the arrays that it closes over moved into its second argument.
+
+    `jax.closure_convert` would leave whole numbers behind, such as a vectorised task's labels.
+    """
+    traced = jax.make_jaxpr(loss)(params, inputs)
+
+    def pure(params: PyTree, rest: tuple[list, PyTree]) -> jax.Array:
+        constants, inputs = rest
+        return jax.core.eval_jaxpr(traced.jaxpr, constants, *jax.tree.leaves((params, inputs)))[0]
+
+    if [x.shape for x in traced.out_avals] != [()]:
+        raise InputError(f"The inner loss must return one number, but returns {traced.out_avals}.")
+    return pure, (list(traced.consts), inputs)
+
+
+def _has_custom_vjp(jaxpr: Jaxpr) -> bool:
+    own = any(equation.primitive is primitives.custom_vjp_call_p for equation in jaxpr.eqns)
+    return own or any(map(_has_custom_vjp, subjaxprs(jaxpr)))

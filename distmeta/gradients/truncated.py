@@ -8,9 +8,12 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import jax
 import jax.numpy as jnp
 
-from distmeta.checks import Count, check_fields
-from distmeta.errors import InputError
-from distmeta.learner import Meta, Metrics, Objective, Outcome, PyTree, is_finite
+from distmeta.core.checks import Count, check_fields
+from distmeta.core.errors import InputError
+from distmeta.core.learner import Objective, Outcome
+from distmeta.core.meta import Meta
+from distmeta.core.scoring import Metrics
+from distmeta.core.trees import PyTree, is_finite
 
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
@@ -75,7 +78,7 @@ class Backprop:
         return jax.grad(unroll, has_aux=True)(params, kept)
 
 
-class Episodes(NamedTuple):
+class Lifecycle(NamedTuple):
     """How episodes start, go on and end."""
 
     begin: Callable[[PyTree, jax.Array], PyTree]  # `(task, episode key) -> live`
@@ -93,7 +96,7 @@ class Carry(NamedTuple):
     end: jax.Array
 
 
-def truncated(episodes: Episodes, estimator: Estimator) -> Objective:
+def truncated(episodes: Lifecycle, estimator: Estimator) -> Objective:
     """Each outer step takes every slot's episode one window further.
 
     An episode that diverges adds nothing to the gradient, and is replaced at once.

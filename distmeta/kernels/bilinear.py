@@ -10,8 +10,8 @@ from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+
+from distmeta.kernels.primitives import multilinear, with_axis_first
 
 INPUT, KERNEL, OUTPUT = range(3)
 Shape = tuple[int, ...]
@@ -52,7 +52,7 @@ def by_transposing(
 
 
 def _find(layer: Layer, wanted: int, given: dict[int, jax.Array]) -> jax.Array:
-    return _primitive.bind(*(given[role] for role in _others(wanted)), layer=layer, wanted=wanted)
+    return _bind(*(given[role] for role in _others(wanted)), layer=layer, wanted=wanted)
 
 
 def _others(wanted: int) -> list[int]:
@@ -71,11 +71,8 @@ def _result(a: Any, b: Any, *, layer: Layer, wanted: int) -> Any:
 
 def _transpose(cotangent: Any, *arrays: Any, layer: Layer, wanted: int) -> list:
     given = dict(zip(_others(wanted), arrays, strict=True))
-    given[wanted] = ad.instantiate_zeros(cotangent)
-    return [
-        _find(layer, role, given) if ad.is_undefined_primal(given[role]) else None
-        for role in _others(wanted)
-    ]
+    given[wanted] = cotangent
+    return [_find(layer, role, given) if given[role] is None else None for role in _others(wanted)]
 
 
 def _batch(arrays: Sequence[Any], axes: Sequence[Any], *, layer: Layer, wanted: int) -> tuple:
@@ -86,20 +83,10 @@ def _batch(arrays: Sequence[Any], axes: Sequence[Any], *, layer: Layer, wanted: 
     at, given = int(is_shared), dict(zip(roles, arrays, strict=True))
     for role, axis in zip(roles, axes, strict=True):
         if not (is_shared and role == KERNEL):
-            x = jnp.moveaxis(batching.bdim_at_front(given[role], axis, size), 0, at)
+            x = jnp.moveaxis(with_axis_first(given[role], axis, size), 0, at)
             given[role], length = jax.lax.collapse(x, at, at + 2), x.shape[at + 1]
     y = _find(layer, wanted, given)
     return y.reshape(*y.shape[:at], size, length, *y.shape[at + 1 :]), at
 
 
-_primitive = Primitive("bilinear")
-_primitive.def_impl(_compute)
-_primitive.def_abstract_eval(_result)
-mlir.register_lowering(_primitive, mlir.lower_fun(_compute, multiple_results=False))
-ad.defjvp(
-    _primitive,
-    lambda tangent, a, b, **options: _primitive.bind(tangent, b, **options),
-    lambda tangent, a, b, **options: _primitive.bind(a, tangent, **options),
-)
-ad.primitive_transposes[_primitive] = _transpose
-batching.primitive_batchers[_primitive] = _batch
+_bind = multilinear("bilinear", _compute, _result, _transpose, _batch, linear=2)

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from distmeta import target
+from distmeta.core import target
 from distmeta.kernels import gathers, long_windows, slices
 from distmeta.kernels.geometry import Geometry
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from distmeta.kernels import bilinear
 from distmeta.kernels.bilinear import INPUT, OUTPUT, Shape
-from distmeta.kernels.linear_maps import apart
+from distmeta.kernels.linear_maps import unfused
 
 _FEW_ROWS = 16  # The gain is gone by then, and each row adds to the program.
 
@@ -47,4 +47,4 @@ def _of_tasks(wanted: int, a: jax.Array, b: jax.Array) -> jax.Array:
     return _flipped(_flipped(b) @ a)
 
 
-_flipped = functools.partial(apart, jax.jit(lambda x: x.mT))
+_flipped = functools.partial(unfused, jax.jit(lambda x: x.mT))

@@ -10,10 +10,9 @@ from typing import Any
 
 import jax
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
 
-from distmeta import target
+from distmeta.core import target
+from distmeta.kernels.primitives import multilinear, with_axis_first
 
 
 def linear_map(
@@ -27,31 +26,22 @@ def linear_map(
       transpose: Takes the arguments with a cotangent in the place of `x`.
       batch: Takes them with one more leading axis on each array.
     """
-    primitive = Primitive(name)
 
-    def derivative(arrays: list[jax.Array], tangents: list[Any], **options: Any) -> tuple:
-        tangent = ad.instantiate_zeros(tangents[0])
-        return primitive.bind(*arrays, **options), primitive.bind(tangent, *arrays[1:], **options)
+    def result(x: Any, *fixed: Any, **options: Any) -> Any:
+        return x.update(shape=shape(x.shape, **options))
 
-    def transposed(cotangent: Any, x: Any, *fixed: jax.Array, **options: Any) -> list:
-        is_zero = isinstance(cotangent, ad.Zero)
-        return [None if is_zero else transpose(cotangent, *fixed, **options), *[None] * len(fixed)]
+    def transposed(cotangent: jax.Array, x: None, *fixed: jax.Array, **options: Any) -> list:
+        return [transpose(cotangent, *fixed, **options), *[None] * len(fixed)]
 
     def batched(arrays: list[jax.Array], axes: list[int | None], **options: Any) -> tuple:
         size = next(x.shape[i] for x, i in zip(arrays, axes, strict=True) if i is not None)
-        stacked = [batching.bdim_at_front(x, i, size) for x, i in zip(arrays, axes, strict=True)]
+        stacked = [with_axis_first(x, i, size) for x, i in zip(arrays, axes, strict=True)]
         return batch(*stacked, **options), 0
 
-    primitive.def_impl(compute)
-    primitive.def_abstract_eval(lambda x, *_, **options: x.update(shape=shape(x.shape, **options)))
-    mlir.register_lowering(primitive, mlir.lower_fun(compute, multiple_results=False))
-    ad.primitive_jvps[primitive] = derivative
-    ad.primitive_transposes[primitive] = transposed
-    batching.primitive_batchers[primitive] = batched
-    return primitive.bind
+    return multilinear(name, compute, result, transposed, batched, linear=1)
 
 
-def apart(jitted: Callable[..., jax.Array], *arrays: jax.Array, **options: Any) -> jax.Array:
+def unfused(jitted: Callable[..., jax.Array], *arrays: jax.Array, **options: Any) -> jax.Array:
     """Calls a jitted function that a CPU must not fuse with what it reads, or what reads it.
 
     A fused value is computed again for each use. `jax.lax.optimization_barrier` is no help, as the
@@ -61,11 +51,15 @@ def apart(jitted: Callable[..., jax.Array], *arrays: jax.Array, **options: Any) 
     return set_xla_metadata(result, inlineable="false") if target.is_cpu() else result
 
 
-def settled(x: jax.Array) -> jax.Array:
+def computed_once(x: jax.Array) -> jax.Array:
     """A copy of a small array, so that it and its derivatives are computed just once."""
-    return _settle(x) if target.is_cpu() else x
+    return _copy(x) if target.is_cpu() else x
 
 
-_settle = linear_map(
-    "settle", functools.partial(apart, jax.jit(lambda x: x + 0)), tuple, settled, settled
+_copy = linear_map(
+    "copy_once",
+    functools.partial(unfused, jax.jit(lambda x: x + 0)),
+    tuple,
+    computed_once,
+    computed_once,
 )

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from scipy import sparse
 
-from distmeta.kernels.linear_maps import apart, linear_map
+from distmeta.kernels.linear_maps import linear_map, unfused
 
 _ROWS = jax.lax.GatherDimensionNumbers(
     offset_dims=(1,), collapsed_slice_dims=(0,), start_index_map=(0,)
@@ -63,7 +63,7 @@ def _gather(x: jax.Array, *, mixer: Mixer, source: int, target: int) -> jax.Arra
 
 
 def _compute(x: jax.Array, **options: Any) -> jax.Array:
-    return apart(_gather, x, **options).reshape(_shape(x.shape, **options))
+    return unfused(_gather, x, **options).reshape(_shape(x.shape, **options))
 
 
 def _shape(given: tuple[int, ...], *, mixer: Mixer, source: int, target: int) -> tuple[int, ...]:

@@ -3,15 +3,15 @@
 import jax
 import jax.numpy as jnp
 
-from distmeta import target
-from distmeta.kernels.linear_maps import apart, linear_map
+from distmeta.core import target
+from distmeta.kernels.linear_maps import linear_map, unfused
 
 
 def max_pool(x: jax.Array) -> jax.Array:
     """Halves the height and width of `[n, h, w, c]`, dropping an odd last row or column."""
     if target.current().forms.pooling == "native":
         return jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID")
-    return _select(x, apart(_winner, jax.lax.stop_gradient(x)), size=x.shape[1:3], back=False)
+    return _select(x, unfused(_winner, jax.lax.stop_gradient(x)), size=x.shape[1:3], back=False)
 
 
 def _corners(x: jax.Array) -> list[jax.Array]:
@@ -48,7 +48,7 @@ def _spread(dy: jax.Array, winner: jax.Array, height: int, width: int) -> jax.Ar
 
 
 def _compute(x: jax.Array, winner: jax.Array, *, size: tuple[int, int], back: bool) -> jax.Array:
-    return _spread(x, winner, *size) if back else apart(_pick, x, winner)
+    return _spread(x, winner, *size) if back else unfused(_pick, x, winner)
 
 
 def _shape(given: tuple[int, ...], *, size: tuple[int, int], back: bool) -> tuple[int, ...]:

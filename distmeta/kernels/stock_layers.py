@@ -1,50 +1,19 @@
-"""Gives flax's own convolution, dense layer and max-pool the fast forms, where those apply."""
+"""The fast forms, as stand-ins for what flax's convolution, dense layer and max-pool call."""
 
-import contextlib
-import contextvars
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from flax import linen as nn
-from flax.linen import pooling
 
-from distmeta import target
+from distmeta.core import target
 from distmeta.kernels import dense
 from distmeta.kernels.convolution import convolve
 from distmeta.kernels.geometry import Geometry, reach
 from distmeta.kernels.pooling import max_pool
 
-_STOCK_POOL = pooling.pool
-_is_on = contextvars.ContextVar("fast_pooling", default=False)
 
-
-def speed_up(layer: nn.Module) -> None:
-    """For a layer that is about to be called. One with a function of the user's is left alone."""
-    for kind, name, function in (
-        (nn.Conv, "conv_general_dilated", _convolve),
-        (nn.Dense, "dot_general", _multiply),
-    ):
-        if isinstance(layer, kind) and not (getattr(layer, name) or getattr(layer, f"{name}_cls")):
-            object.__setattr__(layer, name, function)
-
-
-@contextlib.contextmanager
-def fast_pooling() -> Iterator[None]:
-    """`nn.max_pool` is no module, so it cannot be intercepted. What it calls is wrapped instead.
-
-    The wrapper acts only within this context, and in this thread.
-    """
-    pooling.pool = _pool
-    token = _is_on.set(True)
-    try:
-        yield
-    finally:
-        _is_on.reset(token)
-
-
-def _convolve(
+def convolve_like_lax(
     x: jax.Array, kernel: jax.Array, strides: Sequence[int], padding: Any, **options: Any
 ) -> jax.Array:
     """`lax.conv_general_dilated` as `nn.Conv` calls it, with the channels last."""
@@ -58,13 +27,14 @@ def _convolve(
         window = reach(kernel.shape[:-2], dilation)
         pads = jax.lax.padtype_to_pads(x.shape[1:-1], window, strides, padding)
     is_plain = {options["feature_group_count"], *options["lhs_dilation"]} == {1}
+    is_plain &= "preferred_element_type" not in options
     if is_empty or not is_plain or np.min(pads) < 0:
         return stock(x, kernel)
     geometry = Geometry(tuple(strides), tuple(map(tuple, pads)), dilation)
     return convolve(x, kernel, geometry, precision=options["precision"])
 
 
-def _multiply(x: jax.Array, kernel: jax.Array, axes: Any, **options: Any) -> jax.Array:
+def multiply_like_lax(x: jax.Array, kernel: jax.Array, axes: Any, **options: Any) -> jax.Array:
     """`lax.dot_general` as `nn.Dense` calls it."""
     is_wide = x.dtype.itemsize >= 4  # The library adds 16-bit products in 32 bits.
     is_small = x.ndim == 2 and len(x) > 0 and min(kernel.shape) > 1
@@ -73,12 +43,19 @@ def _multiply(x: jax.Array, kernel: jax.Array, axes: Any, **options: Any) -> jax
     return jax.lax.dot_general(x, kernel, axes, **options)
 
 
-def _pool(
-    x: jax.Array, first: Any, reduce: Callable, window: Any, strides: Any, padding: Any
+def pool_like_flax(
+    stock: Callable,
+    x: jax.Array,
+    first: Any,
+    reduce: Callable,
+    window: Any,
+    strides: Any,
+    padding: Any,
 ) -> jax.Array:
+    """Flax's `pool`, which is `stock`, as `nn.max_pool` calls it."""
     halves = reduce is jax.lax.max and tuple(window) == tuple(strides or ()) == (2, 2)
-    if _is_on.get() and halves and x.ndim == 4 and x.size:
+    if halves and x.ndim == 4 and x.size:
         is_even = x.shape[1] % 2 == x.shape[2] % 2 == 0
         if min(x.shape[1:3]) > 1 and (padding == "VALID" or (padding == "SAME" and is_even)):
             return max_pool(x)
-    return _STOCK_POOL(x, first, reduce, window, strides, padding)
+    return stock(x, first, reduce, window, strides, padding)

@@ -1,1 +1,1 @@
-"""One module for each method."""
+"""The methods, in a folder for each family."""

@@ -1,1 +1,1 @@
-"""Flax modules and their fast layers."""
+"""The model protocol, its adapters, and the shipped models."""

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from distmeta.checks import Positive, Rate, check, checked
-from distmeta.errors import InputError
-from distmeta.learner import PyTree
+from distmeta.core.checks import Positive, Rate, check, checked
+from distmeta.core.errors import InputError
+from distmeta.core.trees import PyTree
 
 # An optax alias such as `optax.adam`, not yet called: it takes the rate.
 Alias = Callable[[Any], optax.GradientTransformation]

@@ -34,7 +34,9 @@ def curve(group: int, points: Sequence[Point], every: int, label: str | None = N
 def comparison(test: dict[str, Any], every: int) -> tuple[list[Line], str]:
     """The curves of a result or a variant, beside those of its baselines, and their metric."""
     own, others = test["by_inner_step"], test["baselines_by_inner_step"]
-    name = "loss" if others and "accuracy" not in own else min(own, key=lambda k: k == "loss")
+    prefers_loss = others and "loss" in own and "accuracy" not in own
+    name = "loss" if prefers_loss else min(own, key=lambda k: k in ("loss", "penalty"))
+    others = {baseline: curves for baseline, curves in others.items() if name in curves}
     lines = [curve(0, own[name], every, "learned" if others else None)]
     return lines + [curve(i, others[k][name], every, k) for i, k in enumerate(others, 1)], name
 

@@ -8,9 +8,9 @@ from typing import Any
 import jinja2
 
 from distmeta.report.charts import Line, chart, colour, comparison, curve
-from distmeta.report.runs import Point, Run, grouped, pooled, read_runs
+from distmeta.report.runs import LoggedRun, Point, grouped, pooled, read_runs
 
-Groups = list[list[Run]]
+Groups = list[list[LoggedRun]]
 
 
 def page(workdirs: Sequence[str]) -> str:
@@ -40,7 +40,7 @@ def page(workdirs: Sequence[str]) -> str:
     )
 
 
-def _results(group: list[Run]) -> dict[str, Any]:
+def _results(group: list[LoggedRun]) -> dict[str, Any]:
     results = [run.result for run in group if run.result]
     together = _pooled_test(results) if results else {"baselines": {}}
     metrics = together["metrics"] if len(results) > 1 else None
@@ -67,7 +67,7 @@ def _by_inner_step(groups: Groups, metrics: list[str]) -> Iterator[tuple[str, st
             yield f"Test {metric}", chart(lines, "inner step", metric)
 
 
-def _comparisons(group: list[Run]) -> dict[str, Any] | None:
+def _comparisons(group: list[LoggedRun]) -> dict[str, Any] | None:
     """A table and charts of a group's variants and of its baselines' curves, if it has any."""
     results = [run.result for run in group if run.result]
     if not results or not (results[0]["variants"] or results[0]["baselines_by_inner_step"]):
@@ -92,7 +92,7 @@ def _pooled_test(tests: list[dict[str, Any]]) -> dict[str, Any]:
     return {name: pool([test[name] for test in tests]) for name in fields}
 
 
-def _speed(run: Run) -> dict[str, float | None]:
+def _speed(run: LoggedRun) -> dict[str, float | None]:
     def median(name: str) -> float | None:
         return statistics.median(run.curve("train", name)[1] or [math.nan])
 

@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 
 from scipy.special import stdtrit
 
-from distmeta.errors import InputError
-from distmeta.runtime import lengths
-from distmeta.runtime.probe_comparison import differences
-from distmeta.runtime.storage import read_lines, resolve
+from distmeta.core.errors import InputError
+from distmeta.storage import lengths
+from distmeta.storage.files import read_lines, resolve
+from distmeta.storage.probe_comparison import differences
 
 Point = dict[str, Any]  # A `mean` and a `ci95`, either of which may be None.
 
 _SEEDS = ("SEED", "Experiment.seed", "seed")
 
 
-class Run(NamedTuple):
+class LoggedRun(NamedTuple):
     name: str
     attempt: dict[str, Any]  # The last.
     lines: list[dict[str, Any]]
@@ -52,7 +52,7 @@ class Run(NamedTuple):
         return [line["step"] for line in lines], [line[metric] for line in lines]
 
 
-def read_runs(workdirs: Sequence[str]) -> list[Run]:
+def read_runs(workdirs: Sequence[str]) -> list[LoggedRun]:
     paths = list(dict.fromkeys(map(resolve, workdirs)))
     shared = os.path.commonpath([f"/{path.parent}" for path in paths])
     runs = []
@@ -63,7 +63,7 @@ def read_runs(workdirs: Sequence[str]) -> list[Run]:
         result = json.loads(file.read_bytes()) if file.exists() else None
         lines = read_lines(path / "metrics.jsonl")
         name = os.path.relpath(f"/{path}", shared)
-        runs.append(Run(name, attempts[-1], lines, result, _history(attempts)))
+        runs.append(LoggedRun(name, attempts[-1], lines, result, _history(attempts)))
     return _with_computations(runs)
 
 
@@ -74,10 +74,10 @@ def _history(attempts: list[dict[str, Any]]) -> dict[str, str]:
     return {name: str(value) for name, value in found.items() if value}
 
 
-def _with_computations(runs: list[Run]) -> list[Run]:
+def _with_computations(runs: list[LoggedRun]) -> list[LoggedRun]:
     """Runs with the same settings may have had other code or rates. That becomes a setting too."""
 
-    def alike(a: Run, b: Run) -> bool:
+    def alike(a: LoggedRun, b: LoggedRun) -> bool:
         if a.result and b.result and a.result.get("interval") != b.result.get("interval"):
             return False
         if a.is_extended or b.is_extended:
@@ -96,9 +96,9 @@ def _with_computations(runs: list[Run]) -> list[Run]:
     return named
 
 
-def grouped(runs: Sequence[Run]) -> list[list[Run]]:
+def grouped(runs: Sequence[LoggedRun]) -> list[list[LoggedRun]]:
     """A second run with the same seed is no new evidence, so it starts another group."""
-    groups: list[list[Run]] = []
+    groups: list[list[LoggedRun]] = []
     for run in runs:
         for group in groups:
             if group[0].config == run.config and run.seed not in [other.seed for other in group]:

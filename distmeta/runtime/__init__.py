@@ -1,1 +1,1 @@
-"""Devices, checkpoints and logs. Knows the learner protocol and no learner."""
+"""Devices, hosts and the compiled step. It knows the learner protocol, and no learner."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax
 from jax.experimental import topologies
 
-from distmeta.errors import InputError
+from distmeta.core.errors import InputError
 
 
 class _Gpu(NamedTuple):

@@ -1,6 +1,5 @@
 """Joins this process to its cluster, if it has one. Must run before JAX touches a device."""
 
-import functools
 import glob
 import importlib.util
 import os
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 
 from distmeta.runtime import hosts
+from distmeta.runtime.jax_internals import listen_only_on
 from distmeta.runtime.mesh import use_cpu_devices
 
 # A host that has been silent for this long counts as dead, and the others exit.
@@ -47,7 +47,7 @@ def join(address: Address | None) -> None:
         host = address.coordinator.rpartition(":")[0].strip("[]")
         if host in ("localhost", "::1") or host.startswith("127."):
             options["coordinator_bind_address"] = address.coordinator
-            _keep_collectives_on(host)
+            listen_only_on(host)
     elif kind := detect(os.environ):
         options = {"cluster_detection_method": kind}
     else:
@@ -61,12 +61,3 @@ def join(address: Address | None) -> None:
         shutdown_timeout_seconds=_HEARTBEAT_SECONDS,
     )
     hosts.exchange(None)  # Connect now, before uneven work such as preparing data.
-
-
-def _keep_collectives_on(host: str) -> None:
-    # Gloo listens on whatever the machine's name resolves to, and JAX has no option for that.
-    from jax._src.lib import _jax
-
-    _jax.make_gloo_tcp_collectives = functools.partial(
-        _jax.make_gloo_tcp_collectives, hostname=host
-    )

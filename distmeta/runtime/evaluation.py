@@ -7,18 +7,20 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from distmeta.data.addresses import Addresses, first_step
-from distmeta.data.source import Source, joined
-from distmeta.errors import InputError
-from distmeta.learner import Evaluate, Meta, PyTree, Scores
+from distmeta.core.addresses import Addresses, first_step
+from distmeta.core.errors import InputError
+from distmeta.core.meta import Meta
+from distmeta.core.scoring import Evaluate, Scores
+from distmeta.core.source import Source, with_resident
+from distmeta.core.target import Forms, Target, using
+from distmeta.core.trees import PyTree
 from distmeta.runtime import memory
 from distmeta.runtime.feed import Resident
 from distmeta.runtime.mesh import TASKS
-from distmeta.runtime.plan import Plan, chunk_width
+from distmeta.runtime.plan import Plan, chunk_width, one_task
 from distmeta.runtime.slots import Slots
 from distmeta.runtime.state import addressed_key
 from distmeta.runtime.step import over_chunk, over_slots
-from distmeta.target import Forms, using
 
 # An accelerator's chunk starts narrower than in training, as it only needs to fill the device.
 _MAX_WIDTH = 256
@@ -103,7 +105,7 @@ class Evaluator:
             meta, resident = shared
 
             def one(task: PyTree, key: jax.Array) -> PyTree:
-                return self._evaluate(meta, joined(task, resident.shared), key)
+                return self._evaluate(meta, with_resident(task, resident.shared), key)
 
             def score_chunk(chunk: tuple) -> PyTree:
                 return over_chunk(slots, one, plan.feed.build(chunk[0], resident), chunk[1])
@@ -119,10 +121,23 @@ class Evaluator:
 
         whole = NamedSharding(plan.mesh, PartitionSpec())
         jitted = jax.jit(score, out_shardings=whole, compiler_options=plan.compiler_options)
-        # Wide chunks hide the cost of a loop, and writing it out is slow to compile.
-        scanned = plan.target._replace(forms=plan.target.forms | Forms(unroll=False))
-        with plan.tracing(), using(scanned):
+        with plan.tracing(), using(_scanned(plan)):
             return jitted.lower(*arguments)
+
+
+def metric_names(plan: Plan) -> list[str]:
+    """Those of validation, found without compiling it."""
+    experiment = plan.experiment
+    task = with_resident(one_task(experiment, "val"), experiment.data.resident("val"))
+    evaluate, key = experiment.learner.evaluate, jax.eval_shape(jax.random.key, 0)
+    meta = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), plan.abstract_state.meta)
+    with plan.tracing(), using(_scanned(plan)):
+        return list(jax.eval_shape(evaluate, meta, task, key))
+
+
+def _scanned(plan: Plan) -> Target:
+    """Wide chunks hide the cost of a loop, and writing it out is slow to compile."""
+    return plan.target._replace(forms=plan.target.forms | Forms(unroll=False))
 
 
 def final(scores: Scores) -> Scores:

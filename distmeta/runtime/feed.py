@@ -12,11 +12,11 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from distmeta.data import pipeline
-from distmeta.data.addresses import Addresses, first_step
-from distmeta.data.indexed import Indexed
-from distmeta.data.source import Source
-from distmeta.learner import PyTree
+from distmeta.core.addresses import Addresses, first_step
+from distmeta.core.indexed import Indexed
+from distmeta.core.source import Source
+from distmeta.core.trees import PyTree
+from distmeta.runtime import pipeline
 from distmeta.runtime.mesh import TASKS, to_devices
 from distmeta.runtime.slots import Slots
 
@@ -77,12 +77,12 @@ class Feed:
         return self._replicated(Resident(self.data.resident(split), self._kept))
 
     @property
-    def _kept(self) -> np.ndarray | None:
+    def _kept(self) -> PyTree:
         sample = self.data.sample
         return sample.flat if self.keeps_examples and isinstance(sample, Indexed) else None
 
     @functools.cached_property
-    def _examples(self) -> jax.Array | None:
+    def _examples(self) -> PyTree:
         return self._sent_to_all(self._kept)
 
     @functools.cached_property

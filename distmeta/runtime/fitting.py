@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import jax
 
-from distmeta.errors import InputError
+from distmeta.core.errors import InputError
+from distmeta.core.target import Forms
 from distmeta.runtime import memory
 from distmeta.runtime.plan import Plan
 from distmeta.runtime.step import arithmetic, lower_steps
-from distmeta.target import Forms
 
 # What to give up, in turn, if even one task at a time does not fit.
 _SAVINGS = Forms(), Forms(unroll=False), Forms(unroll=False, data_on_device=False)

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from distmeta.errors import InputError
-from distmeta.experiment import Experiment
+from distmeta.core.errors import InputError
+from distmeta.core.experiment import Experiment
 from distmeta.runtime import costs, fitting
 from distmeta.runtime.chips import Chips
 from distmeta.runtime.mesh import WITHIN

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from distmeta.errors import DistmetaError, InputError, Preempted
+from distmeta.core.errors import DistmetaError, InputError, Preempted
 from distmeta.runtime import signals
 
 

@@ -10,9 +10,9 @@ import numpy as np
 from jax.experimental import mesh_utils, multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from distmeta.errors import InputError
-from distmeta.learner import PyTree
-from distmeta.runtime.cores import usable_cores
+from distmeta.core.cores import usable_cores
+from distmeta.core.errors import InputError
+from distmeta.core.trees import PyTree
 
 TASKS = "tasks"  # Devices along this axis work on different tasks,
 WITHIN = "within"  # and along this one they share a task.

@@ -11,15 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from distmeta.data.addresses import Addresses, first_step, grid
-from distmeta.data.indexed import Indexed
-from distmeta.data.source import WithResident, joined
-from distmeta.errors import InputError
-from distmeta.experiment import Experiment
-from distmeta.learner import Meta, PyTree
-from distmeta.names import marked
+from distmeta.core.addresses import Addresses, first_step, grid
+from distmeta.core.cores import usable_cores
+from distmeta.core.episode import Episode
+from distmeta.core.episode_shapes import check_episode
+from distmeta.core.errors import InputError
+from distmeta.core.experiment import Experiment
+from distmeta.core.indexed import Indexed
+from distmeta.core.meta import Meta
+from distmeta.core.source import WithResident, with_resident
+from distmeta.core.target import Forms, Target, using, usual
+from distmeta.core.trees import PyTree, by_path, check_real, only_marked
 from distmeta.runtime import hosts, memory
-from distmeta.runtime.cores import usable_cores
 from distmeta.runtime.feed import Feed, Resident
 from distmeta.runtime.mesh import (
     TASKS,
@@ -31,7 +34,6 @@ from distmeta.runtime.mesh import (
 )
 from distmeta.runtime.slots import Slots
 from distmeta.runtime.state import State, addressed_key
-from distmeta.target import Forms, Target, using, usual
 
 # The most values in a chunk's weights, inputs and carries. A CPU's is to stay in a core's cache.
 # An accelerator's is only a start, which compiled memory and then timing may narrow.
@@ -248,11 +250,11 @@ class Plan:
         optimizers, carries = {}, {}
         for name, objective in learner.objectives.items():
             optimizer = self.experiment.per_objective("optimizer")[name]
-            optimizers[name] = optimizer.init(marked(self.trained[name], meta.params))
+            optimizers[name] = optimizer.init(only_marked(self.trained[name], meta.params))
             key = functools.partial(addressed_key, seed, f"{name} carry")
             keys = jax.vmap(key)(self.slots[name].indices())
             sent, shared = jax.tree.map(lambda x: x[0], block.tasks[name]), block.resident.shared
-            tasks = joined(self.feed.build(sent, block.resident), shared)
+            tasks = with_resident(self.feed.build(sent, block.resident), shared)
             axes = None, 0 if shared is None else WithResident(0, None), 0
             carries[name] = jax.vmap(objective.init_carry, axes)(meta, tasks, keys)
         zero = jnp.zeros((), jnp.int32)
@@ -276,17 +278,20 @@ def make_plan(
         name: one_task(experiment, name, training=True) for name in experiment.learner.objectives
     }
     resident = experiment.data.resident
-    first = joined(next(iter(examples.values())), resident("train"))
+    first = with_resident(next(iter(examples.values())), resident("train"))
     experiment.learner.check(first)
     # Held-out tasks are all alike, unless each split has arrays of its own.
     for split in ("val", "test") if isinstance(first, WithResident) else ("val",):
-        experiment.learner.check(joined(one_task(experiment, split), resident(split)))
+        experiment.learner.check(with_resident(one_task(experiment, split), resident(split)))
     meta = jax.eval_shape(functools.partial(_initial_meta, experiment, examples), np.uint32(0))
+    check_real("The meta-parameters", meta.params)
     values = {}
     for name, example in examples.items():
         objective = experiment.learner.objectives[name]
         key = jax.eval_shape(jax.random.key, 0)
-        carry = jax.eval_shape(objective.init_carry, meta, joined(example, resident("train")), key)
+        carry = jax.eval_shape(
+            objective.init_carry, meta, with_resident(example, resident("train")), key
+        )
         weights = () if objective.sparse else meta.params
         values[name] = sum(x.size for x in jax.tree.leaves((weights, example, carry)))
     frozen = experiment.learner.frozen(meta.params, first)
@@ -312,14 +317,26 @@ def chunk_width(target: Target, task_values: int) -> int:
 def one_task(experiment: Experiment, split: str, training: bool = False) -> PyTree:
     """The first task of a split, in NumPy."""
     first = first_step(experiment.data.seed, split, np.arange(1), training)
-    return jax.tree.map(lambda x: x[0], experiment.data.sample(first))
+    batch = experiment.data.sample(first)
+    for path, x in by_path(batch).items():
+        if np.shape(x)[:1] != (1,):
+            raise InputError(
+                f"A source must return arrays with a row for each task, but for one task "
+                f"{'/'.join(path)} has shape {list(np.shape(x))}. If tasks differ in size, pad "
+                "them to one size, stack them, and give `support_mask` and `query_mask`."
+            )
+    task = jax.tree.map(lambda x: x[0], batch)
+    if isinstance(task, Episode):
+        check_episode(task)
+    return task
 
 
 def _target(experiment: Experiment, mesh: Mesh, usable_bytes: int) -> Target:
     platform, forms = usual(experiment.target or mesh.devices.flat[0].platform)
     # Each device of a CPU would hold one more copy of what the host has already.
     if platform != "cpu" and isinstance(sample := experiment.data.sample, Indexed):
-        forms |= Forms(data_on_device=sample.examples.nbytes <= _DATA_SHARE * usable_bytes)
+        size = sum(x.nbytes for x in jax.tree.leaves(sample.examples))
+        forms |= Forms(data_on_device=size <= _DATA_SHARE * usable_bytes)
     return Target(platform, forms | experiment.forms)
 
 
@@ -336,5 +353,5 @@ def _slots(
 
 
 def _initial_meta(experiment: Experiment, examples: dict[str, PyTree], seed: jax.Array) -> Meta:
-    task = joined(next(iter(examples.values())), experiment.data.resident("train"))
+    task = with_resident(next(iter(examples.values())), experiment.data.resident("train"))
     return experiment.learner.init(addressed_key(seed, "init"), task)

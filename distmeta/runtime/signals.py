@@ -6,7 +6,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 
-from distmeta.errors import Preempted
+from distmeta.core.errors import Preempted
 
 _received: set[int] = set()
 

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from distmeta.learner import PyTree
+from distmeta.core.trees import PyTree
 from distmeta.runtime.mesh import TASKS
 
 

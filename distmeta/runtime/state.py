@@ -5,8 +5,9 @@ from typing import NamedTuple
 import jax
 from jax.typing import ArrayLike
 
-from distmeta.data.addresses import tag
-from distmeta.learner import Meta, PyTree
+from distmeta.core.addresses import tag
+from distmeta.core.meta import Meta
+from distmeta.core.trees import PyTree
 
 
 class State(NamedTuple):

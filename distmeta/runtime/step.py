@@ -12,10 +12,13 @@ import optax
 from jax.flatten_util import ravel_pytree
 from jax.sharding import NamedSharding, PartitionSpec
 
-from distmeta.data.source import joined
-from distmeta.errors import gradient_only
-from distmeta.learner import Meta, Metrics, Outcome, PyTree, is_finite
-from distmeta.names import marked
+from distmeta.core import trees
+from distmeta.core.errors import gradient_only
+from distmeta.core.learner import Outcome
+from distmeta.core.meta import Meta
+from distmeta.core.scoring import Metrics
+from distmeta.core.source import with_resident
+from distmeta.core.trees import PyTree, is_finite, only_marked
 from distmeta.runtime import costs
 from distmeta.runtime.feed import Resident
 from distmeta.runtime.mesh import TASKS, WITHIN, weight_sharding
@@ -136,13 +139,13 @@ def _outer_step(
     )
 
     params = state.meta.params
-    trained = marked(plan.trained[name], params)
+    trained = only_marked(plan.trained[name], params)
     gradient = jax.tree.map(lambda g, p: g.astype(p.dtype), gradient, trained)
     with gradient_only("outer"), jax.named_scope("outer_update"):
         updates, optimizer_state = optimizer.update(gradient, state.optimizers[name], trained)
     trained = optax.apply_updates(trained, updates)
     meta = Meta(
-        jax.tree.map(lambda old, new: old if new is None else new, params, trained),
+        trees.updated(params, trained),
         objective.update_shared(state.meta.shared, statistics),
     )
     updated = state._replace(
@@ -186,7 +189,7 @@ def _average(plan: Plan, name: str, shared: PyTree, chunks: PyTree) -> tuple:
 
         def contributions(params: PyTree) -> tuple[PyTree, Outcome]:
             def one(task: PyTree, carry: PyTree, key: jax.Array) -> tuple[PyTree, Outcome]:
-                task = joined(task, resident.shared)
+                task = with_resident(task, resident.shared)
                 return objective.contribute(meta._replace(params=params), carry, task, key)
 
             values, outcome = over_chunk(slots, one, tasks, carries, keys)
@@ -200,7 +203,7 @@ def _average(plan: Plan, name: str, shared: PyTree, chunks: PyTree) -> tuple:
             lambda g: _constrain(slots, _widened(g), weight_sharding(slots.mesh, g.shape).spec),
             gradient,
         )
-        gradient = marked(plan.trained[name], gradient)
+        gradient = only_marked(plan.trained[name], gradient)
         return (
             gradient,
             *jax.tree.map(

@@ -12,21 +12,19 @@ import re
 import time
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from etils import epath
 
-from distmeta.cache import cache_path
-from distmeta.errors import InputError
+from distmeta.core.cores import usable_cores
+from distmeta.core.errors import InputError
+from distmeta.core.target import Forms
 from distmeta.runtime import fitting, hosts
-from distmeta.runtime.cores import usable_cores
 from distmeta.runtime.fitting import Step
 from distmeta.runtime.plan import Plan
 from distmeta.runtime.step import lower_steps
-from distmeta.runtime.storage import to_json, write_whole
-from distmeta.target import Forms
 
 log = logging.getLogger(__name__)
 
@@ -49,11 +47,17 @@ def chosen(
     lowered: jax.stages.Lowered,
     recorded: Mapping[str, Any] | None,
     clock: hosts.Clock,
+    cache: Path,
 ) -> Step:
-    """The step to train with. `recorded` is the topology of the run's last attempt."""
+    """The step to train with.
+
+    Args:
+      recorded: The topology of the run's last attempt.
+      cache: The folder that remembers earlier runs' choices.
+    """
     if plan.target.platform == "cpu":
         return fitting.compiled(plan, lowered)
-    path = epath.Path(cache_path("forms", f"{_shape_key(plan, lowered)}.json"))
+    path = cache / f"{_shape_key(plan, lowered)}.json"
     for choice in hosts.exchange([recorded, _cached(plan, path)])[0]:
         if (known := plan.as_recorded(choice)) and (step := fitting.compiled(known)).fits:
             return step
@@ -61,11 +65,11 @@ def chosen(
     if hosts.is_leader():
         with contextlib.suppress(OSError):  # Without a cache, the next run times them again.
             path.parent.mkdir(parents=True, exist_ok=True)
-            write_whole(path, to_json(step.plan.topology))
+            path.write_text(json.dumps(step.plan.topology))
     return step
 
 
-def _cached(plan: Plan, path: epath.Path) -> dict[str, Any] | None:
+def _cached(plan: Plan, path: Path) -> dict[str, Any] | None:
     """An entry that is missing, or of no use, only means timing again."""
     with contextlib.suppress(
         OSError, ValueError, LookupError, TypeError, AttributeError, InputError

@@ -3,35 +3,39 @@
 import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import jax
 import numpy as np
 import polars as pl
 
-from distmeta.data.rows import blocks, grouped
-from distmeta.data.tasks import numbered
-from distmeta.errors import InputError, some
-from distmeta.learner import Learner, Meta
+from distmeta.core.episode import count, take
+from distmeta.core.errors import InputError, some
+from distmeta.core.learner import Learner
+from distmeta.core.meta import Meta
+from distmeta.core.trees import PyTree
+from distmeta.data.episodes.rows import blocks, grouped
+from distmeta.data.episodes.tasks import numbered
 
 _BLOCK_VALUES = 2**19
 _BLOCK_ROWS = 256
 
 
 def one_task(
-    learner: Learner, meta: Meta, x: np.ndarray, y: np.ndarray
-) -> Callable[[np.ndarray], np.ndarray]:
-    """Adapts at once."""
-    assert learner.adapt
+    learner: Learner, meta: Meta, x: PyTree, y: PyTree, *more: Any
+) -> Callable[[PyTree], PyTree]:
+    """Adapts at once, and returns a function from queries to the model's outputs."""
     with jax.default_matmul_precision("highest"):
-        adapted = learner.adapt(meta, x, y)
+        adapted = learner.adapt(meta, x, y, *more)
     # A block carries the support set along, which must not be most of the work.
-    size = max(len(x), min(_BLOCK_VALUES // x[0].size, _BLOCK_ROWS))
+    values = sum(array[0].size for array in jax.tree.leaves(x))
+    size = max(count(x), min(_BLOCK_VALUES // values, _BLOCK_ROWS))
 
-    def answer(queries: np.ndarray) -> np.ndarray:
-        assert learner.predict
+    def answer(queries: PyTree) -> PyTree:
+        total = count(queries)
         with jax.default_matmul_precision("highest"):
-            parts = [learner.predict(adapted, queries[rows]) for rows in blocks(len(queries), size)]
-        return np.concatenate(jax.device_get(parts))[: len(queries)]
+            parts = [learner.predict(adapted, take(queries, rows)) for rows in blocks(total, size)]
+        return jax.tree.map(lambda *x: np.concatenate(x)[:total], *jax.device_get(parts))
 
     return answer
 
@@ -46,8 +50,6 @@ def by_task(
     @jax.jit
     @functools.partial(jax.vmap, in_axes=(None, 0, 0, 0))
     def run(meta: Meta, x: jax.Array, y: jax.Array, queries: jax.Array) -> jax.Array:
-        assert learner.adapt
-        assert learner.predict
         return learner.predict(learner.adapt(meta, x, y, ways), queries)
 
     def answer(queries: np.ndarray, tasks: pl.Series | None) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from distmeta.errors import InputError
+from distmeta.core.errors import InputError
 
 _FORMULA = r"^[=+\-@\t\r]"
 _NUMBER = r"^[+-]?[\d.,]+([eE][+-]?\d+)?%?$"

@@ -11,11 +11,11 @@ import numpy as np
 import safetensors.numpy
 from etils import epath
 
-from distmeta.data import leaks
-from distmeta.errors import InputError
-from distmeta.runtime.storage import to_json
-from distmeta.serving import stored
-from distmeta.serving.model import backbone_of, load
+from distmeta.core.errors import InputError
+from distmeta.data.episodes import leaks
+from distmeta.serving.loading import backbone_of, load
+from distmeta.storage import stored
+from distmeta.storage.files import to_json
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def export(workdir: epath.PathLike, out: str | os.PathLike) -> None:
             Path(scratch, "export").replace(target)
     except OSError as error:
         raise InputError(f"Cannot write {target}: {error}") from None
-    if (target / "code").exists() and "optimizer" not in model.record:
+    if (target / "code").exists() and model.kind != "optimizer":
         try:
             load(target)
         except InputError as error:
@@ -50,7 +50,7 @@ def _write(model: stored.Stored, folder: Path) -> None:
     folder.mkdir()
     # The names of the classes, patients or devices that it was trained on are not the model's.
     record = {name: value for name, value in model.record.items() if name != "members"}
-    record |= {"used": leaks.recorded(model.record)}
+    record |= {"kind": model.kind, "used": leaks.recorded(model.record)}
     record.setdefault("places", stored.places(model.path))
     if backbone := backbone_of(model):
         (folder / stored.BACKBONE).mkdir()

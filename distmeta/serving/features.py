@@ -8,15 +8,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from distmeta.checks import Count, Seed, check
-from distmeta.data.matrix import States
-from distmeta.data.source import scaled
-from distmeta.errors import InputError
-from distmeta.learner import PyTree
-from distmeta.learners.subspace import features
-from distmeta.learners.unsupervised.base import EPSILON, Layer, new_network
-from distmeta.learners.unsupervised.rule import UnsupervisedRule
-from distmeta.serving.stored import Stored
+from distmeta.core.checks import Count, Seed, check
+from distmeta.core.episode import scaled
+from distmeta.core.errors import InputError
+from distmeta.core.trees import PyTree
+from distmeta.data.matrices.entries import States
+from distmeta.learners.representations.subspace import features
+from distmeta.learners.representations.unsupervised.base import EPSILON, Layer, new_network
+from distmeta.learners.representations.unsupervised.rule import UnsupervisedRule
+from distmeta.storage.stored import Stored
 
 
 @dataclasses.dataclass(frozen=True)

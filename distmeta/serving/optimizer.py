@@ -6,17 +6,18 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
-from distmeta.checks import Count, checked
-from distmeta.errors import InputError
-from distmeta.learner import PyTree
-from distmeta.learners.learned_optimizer import descent
-from distmeta.named_arrays import named_arrays, sha256, unflatten
-from distmeta.optimizers.described import rebuilt
-from distmeta.optimizers.network import OptimizerNetwork, Seen
-from distmeta.problems.problem import Problem
-from distmeta.serving import stored
+from distmeta.core.checks import Count, checked
+from distmeta.core.errors import InputError
+from distmeta.core.named_arrays import named_arrays, sha256, unflatten
+from distmeta.core.trees import PyTree, check_real
+from distmeta.learners.optimizers import descent
+from distmeta.learners.optimizers.networks.described import rebuilt
+from distmeta.learners.optimizers.networks.network import OptimizerNetwork, Seen
+from distmeta.learners.optimizers.problems.problem import Problem
+from distmeta.storage import stored
 
 
 class LearnedState(NamedTuple):
@@ -48,6 +49,7 @@ def load_optimizer(
     network, weights = _read(model, network)
 
     def init(params: PyTree) -> LearnedState:
+        check_real("A learned optimizer's parameters", params)
         return LearnedState(jnp.zeros((), jnp.int32), network.start(params))
 
     def update(gradient: PyTree, state: LearnedState, params: PyTree = None) -> tuple:
@@ -75,6 +77,7 @@ def minimise(
       starts: A point for each particle, stacked on the first axis of every array.
     """
     network, weights = _read(model, network)
+    check_real("The starts", jax.tree.map(np.asarray, starts))
     starts = jax.tree.map(lambda x: jnp.asarray(x, float), starts)
     if len(counts := {x.shape[:1] for x in jax.tree.leaves(starts)}) != 1 or counts & {(), (0,)}:
         raise InputError("Every array of `starts` needs a row for each particle.")
@@ -106,7 +109,7 @@ def _read(
     model: str | os.PathLike, network: OptimizerNetwork | None
 ) -> tuple[OptimizerNetwork, PyTree]:
     found = stored.read(model)
-    if "optimizer" not in found.record:
+    if found.kind != "optimizer":
         raise InputError(f"{found.path} does not hold a learned optimizer.")
     try:
         network = network or rebuilt(found.record["optimizer"])

@@ -11,14 +11,14 @@ import numpy as np
 import polars as pl
 from scipy.special import expit
 
-from distmeta.data.files import existing, on_disk
-from distmeta.data.pair_lists import Lines, read_lines
-from distmeta.data.rows import blocks
-from distmeta.errors import InputError, some
-from distmeta.learner import PyTree
-from distmeta.learners.metatne import odds
-from distmeta.models.set_transformer import SetTransformer
-from distmeta.serving import stored
+from distmeta.core.errors import InputError, some
+from distmeta.core.trees import PyTree
+from distmeta.data.episodes.rows import blocks
+from distmeta.data.files.listing import existing, on_disk
+from distmeta.data.files.pair_lists import Lines, read_lines
+from distmeta.learners.representations.metatne import odds
+from distmeta.models.architectures.set_transformer import SetTransformer
+from distmeta.storage import stored
 
 _ANSWERS = dict.fromkeys(("1", "1.0", "+1", "true", "yes", "positive", "pos"), True)
 _ANSWERS |= dict.fromkeys(("0", "0.0", "-1", "false", "no", "negative", "neg"), False)

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from distmeta.cli.startup import count
-from distmeta.errors import DistmetaError, InputError
+from distmeta.core.errors import DistmetaError, InputError
 from launch.tpu import bundle, life_cycle
 from launch.tpu.gcloud import Accelerator, Pod
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from distmeta.cli import train
 from distmeta.config.recipes import shipped
-from distmeta.errors import InputError
+from distmeta.core.errors import InputError
 
 CHECKOUT = Path(__file__).parents[2]
 _INSTALLED = ("distmeta", "gin", "pyproject.toml", "constraints.txt", "README.md", "tools/setup.sh")

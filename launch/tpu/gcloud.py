@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from distmeta.errors import DistmetaError, InputError
+from distmeta.core.errors import DistmetaError, InputError
 
 # For each generation: its runtime version, and how many of the units in its name make a chip.
 _GENERATIONS = {

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, TypeVar
 
-from distmeta.errors import DistmetaError, InputError, Preempted
+from distmeta.core.errors import DistmetaError, InputError, Preempted
 from launch.tpu.gcloud import Accelerator, GcloudError, Pod
 
 log = logging.getLogger(__name__)

@@ -208,7 +208,7 @@ def test_sigterm_stops_the_preparation_of_data(command, folder_path, tmp_path, m
 
     decoded = []
     monkeypatch.setenv("DISTMETA_CACHE", str(tmp_path))
-    monkeypatch.setattr("distmeta.data.decoding.prepared", signalling)
+    monkeypatch.setattr("distmeta.data.images.decoding.prepared", signalling)
     options = "--data", folder_path, "--workdir", tmp_path / "run", "-p", "SHOTS=1"
     status, _, err = command("train", "folder_protonet", *options)
     assert (status, "while preparing" in err, decoded) == (42, True, [])

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distmeta import sinusoid
-from distmeta.data.addresses import _split_mix, distinct, grid
+from distmeta.core.addresses import _split_mix, distinct, grid
 
 
 def test_the_generator_is_split_mix_64():

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from distmeta import Augmentation, InputError, Sampling, from_arrays
-from distmeta.data.addresses import grid
+from distmeta.core.addresses import grid
 
 IMAGE = np.random.default_rng(0).integers(60, 120, size=(5, 6, 3), dtype=np.uint8)
 ADDRESSES = grid(0, "train", np.arange(2), np.arange(50))

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from distmeta import InputError, Sampling, from_arrays
-from distmeta.data.addresses import grid
+from distmeta.core.addresses import grid
 
 # Classes of unequal sizes, shuffled. An input is its own class and row.
 LABELS = np.random.default_rng(0).permutation(np.arange(25).repeat(6 + np.arange(25) % 4))

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from distmeta.data.decoding import Decoding, Unreadable, decode, extent
-from distmeta.data.depth import levels_for
+from distmeta.data.images.decoding import Decoding, Unreadable, decode, extent
+from distmeta.data.images.depth import levels_for
 from tests import samples
 
 # Dark on the left, light on the right, and mid-grey in the top left quarter.

@@ -8,8 +8,8 @@ from scipy import io, sparse
 
 import distmeta
 from distmeta import InputError
-from distmeta.data.addresses import grid
-from distmeta.data.graph_files import read_graph
+from distmeta.core.addresses import grid
+from distmeta.data.graphs.reading import read_graph
 from tests import samples
 
 EDGES, MEMBERS = samples.planted_graph()

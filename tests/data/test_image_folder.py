@@ -11,11 +11,11 @@ import pytest
 
 import distmeta
 from distmeta import InputError, Sampling
-from distmeta.data import files
-from distmeta.data.addresses import grid
-from distmeta.data.image_search import labelled_images
+from distmeta.core.addresses import grid
+from distmeta.data.files import listing
+from distmeta.data.images.search import labelled_images
 from distmeta.data.record import data_record, saved_format
-from distmeta.runtime.storage import to_json
+from distmeta.storage.files import to_json
 from tests import samples
 
 SMALL = Sampling(ways=2, shots=1, queries=1)
@@ -165,7 +165,7 @@ def test_an_archive_cannot_write_outside_or_pass_the_limit(tmp_path, monkeypatch
     with pytest.raises(InputError, match="points outside"):
         distmeta.image_folder(tmp_path / "up.zip")
     assert not list(tmp_path.parent.rglob("evil.png"))
-    monkeypatch.setattr(files, "MAX_ARCHIVE_BYTES", 10)
+    monkeypatch.setattr(listing, "MAX_ARCHIVE_BYTES", 10)
     with pytest.raises(InputError, match="The limit is 10"):
         distmeta.image_folder(tmp_path / "big.zip")
 

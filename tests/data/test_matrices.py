@@ -5,9 +5,9 @@ import pytest
 
 import distmeta
 from distmeta import Draws, InputError
-from distmeta.data import matrix, puddle_world
-from distmeta.data.addresses import grid
-from distmeta.data.splits import dealt
+from distmeta.core.addresses import grid
+from distmeta.data.episodes.splits import dealt
+from distmeta.data.matrices import entries, puddle_world
 
 
 def draw(source, count, split="train", training=True):
@@ -36,10 +36,10 @@ def test_synthetic_spectra(spectrum, expected):
 def test_a_file_is_read_by_entry_and_never_whole(order, tmp_path, monkeypatch):
     rng = np.random.default_rng(0)
     whole = rng.normal(size=(1500, 3)) @ rng.normal(size=(3, 2000)) + rng.normal(size=(1500, 2000))
-    np.save(tmp_path / "matrix.npy", np.asarray(whole, order=order))
-    monkeypatch.setattr(matrix, "_PIECE_VALUES", 50_000)
+    np.save(tmp_path / "entries.npy", np.asarray(whole, order=order))
+    monkeypatch.setattr(entries, "_PIECE_VALUES", 50_000)
     tracemalloc.start()
-    source = distmeta.npy_matrix(tmp_path / "matrix.npy", 3, Draws(4, 5, 6))
+    source = distmeta.npy_matrix(tmp_path / "entries.npy", 3, Draws(4, 5, 6))
     tasks, peak = draw(source, 50), tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < whole.nbytes / 5
@@ -66,7 +66,7 @@ def test_a_file_is_read_by_entry_and_never_whole(order, tmp_path, monkeypatch):
     ],
 )
 def test_a_bad_matrix_is_refused(content, message, tmp_path):
-    path = tmp_path / "matrix.npy"
+    path = tmp_path / "entries.npy"
     path.write_bytes(content) if isinstance(content, bytes) else np.save(path, content)
     with pytest.raises(InputError, match=message):
         distmeta.npy_matrix(path)

@@ -3,7 +3,7 @@ import pytest
 
 import distmeta
 from distmeta import InputError, Sampling, from_arrays, mixture
-from distmeta.data.addresses import grid
+from distmeta.core.addresses import grid
 from tests import samples, toys
 
 LABELS = np.arange(20).repeat(4)

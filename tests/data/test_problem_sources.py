@@ -27,7 +27,7 @@ def test_mnist_is_split_in_order_however_its_files_were_unpacked(mnist_path, tmp
 
 
 def test_mnist_from_tfds(tmp_path):
-    from distmeta.data.tfds_builder import tfds
+    from distmeta.data.images.tfds_builder import tfds
 
     class Mnist(tfds.core.GeneratorBasedBuilder):
         VERSION = tfds.core.Version("3.0.1")

@@ -3,7 +3,7 @@ import pytest
 
 import distmeta
 from distmeta import InputError, Sampling
-from distmeta.data.addresses import grid
+from distmeta.core.addresses import grid
 from tests import samples
 
 SMALL = Sampling(ways=2, shots=2, queries=2)

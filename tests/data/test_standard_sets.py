@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 from distmeta import InputError, Sampling, cifar_fs, omniglot
-from distmeta.data import omniglot as omniglot_module
-from distmeta.data import tfds_builder
-from distmeta.data.addresses import grid
-from distmeta.data.downloads import Remote
-from distmeta.data.source import SPLITS
+from distmeta.core.addresses import grid
+from distmeta.core.source import SPLITS
+from distmeta.data.files.downloads import Remote
+from distmeta.data.images import tfds_builder
+from distmeta.data.images.published import omniglot as omniglot_module
 from tests import samples
 
 

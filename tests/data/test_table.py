@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 
 import distmeta
 from distmeta import InputError
-from distmeta.data import cells
-from distmeta.data.addresses import grid
-from distmeta.data.files import File
-from distmeta.data.spreadsheet import Sheet
-from distmeta.data.table_baselines import ridge_path
-from distmeta.data.tasks import row_sampler
+from distmeta.core.addresses import grid
+from distmeta.data.episodes.tasks import row_sampler
+from distmeta.data.files.listing import File
+from distmeta.data.files.spreadsheet import Sheet
+from distmeta.data.tables import cells
+from distmeta.data.tables.baselines import ridge_path
 from tests import samples
 
 ROWS = samples.table_rows()

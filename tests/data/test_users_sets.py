@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from distmeta import InputError, Sampling, mini_imagenet, tfds_images
-from distmeta.data.addresses import grid
+from distmeta.core.addresses import grid
 from tests import samples
 
 SAMPLING = Sampling(2, 1, 5)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from distmeta.gradients.ridge import ridge
+from distmeta.gradients.solvers.ridge import ridge
 
 
 @pytest.mark.parametrize("rows", [3, 9])

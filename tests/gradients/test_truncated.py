@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from distmeta import PES, Backprop, FullES, InputError, Meta, TruncatedES
-from distmeta.gradients.truncated import Advanced, Episodes, truncated
+from distmeta.gradients.truncated import Advanced, Lifecycle, truncated
 
 META = Meta(jnp.float32(0.3))
 
@@ -21,7 +21,7 @@ def unroll(theta, x, window):
 
 
 def linear(length, **changes):
-    episodes = Episodes(
+    episodes = Lifecycle(
         lambda task, key: jnp.float32(0), unroll, lambda meta, key: length, length, length, abs
     )
     return episodes._replace(**changes)

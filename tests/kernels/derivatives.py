@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
 
-from distmeta import target
+from distmeta.core import target
 
 
 def stock_convolve(x, kernel, stride=1):

@@ -16,7 +16,7 @@ from distmeta.kernels import gathers
 from distmeta.kernels.convolution import centred, convolve
 from distmeta.kernels.geometry import Geometry
 from distmeta.kernels.pooling import max_pool
-from distmeta.models.conv_block import ConvBlock, Statistics
+from distmeta.models.architectures.conv_block import ConvBlock, Statistics
 from distmeta.models.forward import forward
 from tests.kernels.derivatives import derivatives, normal, path, stock_convolve
 from tests.toys import assert_close

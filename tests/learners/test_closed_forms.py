@@ -10,7 +10,7 @@ from flax import linen as nn
 import distmeta
 from distmeta import InnerLoop, Meta, Network
 from distmeta.gradients.implicit import implicit_gradient
-from distmeta.learners.maml_plus_plus import step_weights
+from distmeta.learners.few_shot.maml_plus_plus import step_weights
 from tests.learners.tasks import KEY, contribution, first_meta, gradient, values
 from tests.toys import assert_close
 

@@ -11,7 +11,7 @@ from scipy.special import log_softmax, softmax
 
 import distmeta
 from distmeta import MLP, InnerLoop, InputError, Network
-from distmeta.gradients.ridge import ridge
+from distmeta.gradients.solvers.ridge import ridge
 from tests.learners import tasks
 from tests.learners.tasks import KEY, first_meta, gradient, random_meta
 from tests.toys import assert_close

@@ -8,10 +8,10 @@ from jax.flatten_util import ravel_pytree
 
 import distmeta
 from distmeta import MLP, Conv4, InnerLoop, InputError, Network
+from distmeta.gradients.differentiable import differentiable
 from distmeta.gradients.unrolled import unroll
-from distmeta.learners.few_shot import FewShotProblem
-from distmeta.learners.inner_loop import minibatch
-from distmeta.optimizers.inner import differentiable
+from distmeta.learners.few_shot.inner_loop import minibatch
+from distmeta.learners.few_shot.problem import FewShotProblem
 from tests.learners import tasks
 from tests.learners.tasks import KEY, gradient, loss_of, random_meta
 from tests.toys import assert_close
@@ -47,7 +47,7 @@ def test_making_an_optimizer_differentiable_changes_no_update(alias):
         def loss(x, _):
             return jnp.sum((x * np.arange(2)) ** 2)
 
-        return unroll(loss, start, lambda _: (), optimizer, 3).params
+        return unroll(loss, start, (), optimizer, 3, finite_at_zero=False).params
 
     start, optimizer = jnp.array([-1.0, 2.0]), alias(0.1)
     assert_close(last(differentiable(optimizer), start), last(optimizer, start), 1e-7)
@@ -58,8 +58,8 @@ def test_making_an_optimizer_differentiable_changes_no_update(alias):
 
 def test_minibatches_cover_the_support_set_in_shuffled_epochs():
     task = distmeta.Episode(np.arange(12.0), np.arange(12), None, None)
-    problem = FewShotProblem(None, None, task, 12, KEY, training=False)
-    x, y = jax.vmap(lambda i: minibatch(InnerLoop(batch_size=4), problem, i))(np.arange(6))
+    problem = FewShotProblem(None, task, True, 12, KEY, False, None, frozenset(), {})
+    x, y, _ = jax.vmap(lambda i: minibatch(InnerLoop(batch_size=4), problem, i))(np.arange(6))
     np.testing.assert_array_equal(x, y)
     first, second = y.reshape(2, 12).tolist()
     assert sorted(first) == sorted(second) == list(range(12))
@@ -116,7 +116,7 @@ def test_recomputing_gives_every_steps_observation():
             return (x - target) ** 2
 
         options = {"store_every": store_every, "observe": lambda x, step: (x, step)}
-        return unroll(loss, 1.0, lambda step: 1.0 * step, optax.sgd(0.1), 8, **options).seen
+        return unroll(loss, 1.0, lambda x, step: 1.0 * step, optax.sgd(0.1), 8, **options).seen
 
     assert_close(run(3), run(1))
 

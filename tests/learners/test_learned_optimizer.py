@@ -10,9 +10,9 @@ import pytest
 
 import distmeta
 from distmeta import Backprop, Curriculum, Fixed, Imitation, Meta, learned_optimizer
-from distmeta.data.source import WithResident
-from distmeta.errors import DistmetaError
-from distmeta.learners.learned_optimizer.tuned import sweep
+from distmeta.core.errors import DistmetaError
+from distmeta.core.source import WithResident
+from distmeta.learners.optimizers.tuned import sweep
 from tests import samples, toys
 
 KEY, TASK = jax.random.key(0), WithResident(jnp.int32(0), ())

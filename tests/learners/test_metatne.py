@@ -13,10 +13,10 @@ from scipy.special import log_expit, log_softmax, softmax
 
 import distmeta
 from distmeta import InputError, SetTransformer
-from distmeta.data.graph import Edge, Nodes
-from distmeta.gradients.logistic import logistic
-from distmeta.learners.metatne import odds, scored
-from distmeta.models.set_transformer import Block, each_with
+from distmeta.data.graphs.graph import Edge, Nodes
+from distmeta.gradients.solvers.logistic import logistic
+from distmeta.learners.representations.metatne import odds, scored
+from distmeta.models.architectures.set_transformer import Block, each_with
 from tests import samples, toys
 
 KEY, RNG = jax.random.key(0), np.random.default_rng(0)

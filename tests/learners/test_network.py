@@ -34,14 +34,18 @@ class RowsMerged(nn.Module):
 
 
 def initial_params(network, x=IMAGES):
-    return jax.jit(lambda: network.init(KEY, x).variables["params"])()
+    return jax.jit(lambda: network.init(KEY, x).params)()
 
 
 @pytest.mark.parametrize("model", [Conv4(3, 4), Stock(), RowsMerged()], ids=type)
 def test_a_query_depends_on_the_support_and_on_no_other_query(model):
     network = Network(model)
     params = initial_params(network)
-    run = jax.jit(lambda x, support: network.run(params, x, support_x=support))
+    learner = distmeta.maml(network, InnerLoop(steps=0))
+
+    def run(x, support):
+        return learner.predict(learner.adapt(Meta({"model": params}), support, np.zeros(5, int)), x)
+
     support, queries = IMAGES[:5], IMAGES[5:]
     together = run(queries, support)
     assert_close(run(queries[:1], support), together[:1], 1e-4)
@@ -107,12 +111,18 @@ def test_dropout_is_on_only_with_a_key(layer):
 @pytest.mark.parametrize("model", [Conv4(3, 4), Stock()], ids=type)
 def test_running_averages_reach_the_statistics_of_training_and_replace_the_supports(model):
     running = Network(model, running_statistics=True)
-    learner = distmeta.anil(running)
+    learner = distmeta.anil(running, InnerLoop(steps=0))
     params, averages = random_meta(learner, TASK).params, first_meta(learner, TASK).shared
-    contribute = jax.jit(learner.objectives["train"].contribute)
+    objective = learner.objectives["train"]
+
+    @jax.jit
+    def updated(averages):
+        statistics = objective.contribute(Meta(params, averages), (), TASK, KEY)[1].statistics
+        return objective.update_shared(averages, statistics)
+
     for _ in range(300):
-        averages = contribute(Meta(params, averages), (), TASK, KEY)[1].statistics
-    found = jax.jit(running.run)(params["model"], IMAGES[:2], None, IMAGES[8:], averages=averages)
+        averages = updated(averages)
+    found = learner.predict(learner.adapt(Meta(params, averages), IMAGES[8:], [0]), IMAGES[:2])
     assert_close(found, jax.jit(Network(model).run)(params["model"], IMAGES)[:2], 1e-3)
     with pytest.raises(InputError, match="RUNNING_STATISTICS=False"):
         distmeta.maml(running)

@@ -9,11 +9,11 @@ from scipy.linalg import subspace_angles
 
 import distmeta
 from distmeta import Draws, InputError
-from distmeta.data.addresses import grid
-from distmeta.data.matrix import States, Truth
-from distmeta.data.source import WithResident
-from distmeta.gradients.lissa import lissa
-from distmeta.learners.subspace import measured
+from distmeta.core.addresses import grid
+from distmeta.core.source import WithResident
+from distmeta.data.matrices.entries import States, Truth
+from distmeta.gradients.solvers.lissa import lissa
+from distmeta.learners.representations.subspace import measured
 from distmeta.runtime.plan import make_plan, one_task
 from distmeta.runtime.step import lower_steps
 from tests import samples, toys

@@ -9,9 +9,9 @@ from scipy.special import expit
 
 import distmeta
 from distmeta import Backprop, GaussianMixture, InputError, Labelled, UnsupervisedRule
-from distmeta.data.source import WithResident
-from distmeta.learners.unsupervised import probes, tasks
-from distmeta.learners.unsupervised.base import Layer, new_network
+from distmeta.core.source import WithResident
+from distmeta.learners.representations.unsupervised import probes, tasks
+from distmeta.learners.representations.unsupervised.base import Layer, new_network
 from tests import samples
 
 KEY, RNG = jax.random.key(0), np.random.default_rng(0)

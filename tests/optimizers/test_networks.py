@@ -12,9 +12,9 @@ from scipy.special import expit, softmax
 
 import distmeta
 from distmeta import LSTM, Fixed, Group, Groups, InputError, RNNprop, SmallFC, Swarm
-from distmeta.optimizers import swarm
-from distmeta.optimizers.network import Seen
-from distmeta.optimizers.recurrent import log_sign, normalised
+from distmeta.learners.optimizers.networks import swarm
+from distmeta.learners.optimizers.networks.network import Seen
+from distmeta.learners.optimizers.networks.recurrent import log_sign, normalised
 
 TIMES = np.array([1, 3, 10, 30, 100, 300, 1000, 3000, 10000, 30000, 100000])
 

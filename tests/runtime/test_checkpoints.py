@@ -4,11 +4,11 @@ import pytest
 from etils import epath
 
 from distmeta import InputError
-from distmeta.errors import DistmetaError
-from distmeta.named_arrays import named_arrays, unflatten
-from distmeta.runtime import checkpoint_format
-from distmeta.runtime.checkpoint_format import Damaged, Saved
-from distmeta.runtime.checkpoints import Checkpoints
+from distmeta.core.errors import DistmetaError
+from distmeta.core.named_arrays import named_arrays, unflatten
+from distmeta.storage import checkpoint_format
+from distmeta.storage.checkpoint_format import Damaged, Saved
+from distmeta.storage.checkpoints import Checkpoints
 from tests import samples
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import distmeta
 from distmeta import Augmentation, Forms, Sampling
-from distmeta.data.addresses import grid
+from distmeta.core.addresses import grid
 from distmeta.runtime.plan import make_plan
 from tests import toys
 

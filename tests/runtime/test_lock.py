@@ -4,7 +4,7 @@ import pytest
 from etils import epath
 
 from distmeta import InputError
-from distmeta.runtime import lock
+from distmeta.storage import lock
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distmeta import Action, Every
-from distmeta.runtime.periodic import ActionRunner, Trigger
+from distmeta.core.periodic import ActionRunner, Trigger
 
 
 @pytest.mark.parametrize(

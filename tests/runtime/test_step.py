@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import distmeta
-from distmeta.data.addresses import grid
+from distmeta.core.addresses import grid
 from distmeta.runtime.mesh import make_mesh
 from distmeta.runtime.plan import make_plan
 from distmeta.runtime.slots import Slots

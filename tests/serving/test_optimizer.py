@@ -12,8 +12,8 @@ import safetensors.numpy
 
 import distmeta
 from distmeta import LSTM, Backprop, Fixed, Group, Groups, InputError, Quadratic
-from distmeta.named_arrays import named_arrays, unflatten
-from distmeta.optimizers import described
+from distmeta.core.named_arrays import named_arrays, unflatten
+from distmeta.learners.optimizers.networks import described
 from tests import samples, toys
 from tests.learners.test_learned_optimizer import BOWL, Descent
 from tests.samples import overrides

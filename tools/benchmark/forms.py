@@ -68,9 +68,9 @@ def _peer(label: str, name: str) -> Contender:
 def _ours(label: str, target: str | None, last_start: float) -> dict[str, Contender]:
     import jax
 
+    from distmeta.core.target import Forms
     from distmeta.runtime import fitting, tuning
     from distmeta.runtime.plan import Plan, make_plan
-    from distmeta.target import Forms
 
     workload = WORKLOADS[label]
 

@@ -16,11 +16,11 @@ from etils import epath
 
 from distmeta.config import recipes
 from distmeta.config.load import load
-from distmeta.data.addresses import grid
-from distmeta.named_arrays import named_arrays
-from distmeta.runtime.checkpoint_format import Saved
-from distmeta.runtime.checkpoints import Checkpoints
+from distmeta.core.addresses import grid
+from distmeta.core.named_arrays import named_arrays
 from distmeta.runtime.plan import make_plan
+from distmeta.storage.checkpoint_format import Saved
+from distmeta.storage.checkpoints import Checkpoints
 
 COMMAND = [sys.executable, "-m", "distmeta"]
 

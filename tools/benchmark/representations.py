@@ -15,9 +15,9 @@ import numpy as np
 import optax
 
 import distmeta
-from distmeta.data.addresses import grid
-from distmeta.learners.metatne import odds
-from distmeta.models.set_transformer import each_with
+from distmeta.core.addresses import grid
+from distmeta.learners.representations.metatne import odds
+from distmeta.models.architectures.set_transformer import each_with
 from distmeta.runtime.mesh import use_cpu_devices
 from distmeta.runtime.plan import make_plan
 from distmeta.runtime.step import lower_steps

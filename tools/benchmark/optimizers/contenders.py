@@ -25,7 +25,7 @@ def reference(workload):
     """distmeta's first weights, and how far they move the MLP in one window."""
     import jax
 
-    from distmeta.optimizers.network import Seen
+    from distmeta.learners.optimizers.networks.network import Seen
 
     network = getattr(distmeta, workload.network)()
     weights, params = jax.device_get(network.init(jax.random.key(0))), textbook.first_params()

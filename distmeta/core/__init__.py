@@ -1,0 +1,1 @@
+"""The protocols, and the few tools that every other package uses."""

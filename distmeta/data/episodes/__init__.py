@@ -1,0 +1,1 @@
+"""Divides labelled examples into splits, and draws episodes from them."""

@@ -1,0 +1,1 @@
+"""The standard image sets, as their authors publish them."""

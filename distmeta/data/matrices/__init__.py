@@ -1,0 +1,1 @@
+"""Matrices whose principal subspace is to be learned."""

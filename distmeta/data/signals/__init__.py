@@ -1,0 +1,1 @@
+"""Windows of signals, such as EEG."""

@@ -1,0 +1,1 @@
+"""Tasks that are made up, and need no file."""

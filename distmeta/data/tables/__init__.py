@@ -1,0 +1,1 @@
+"""Tables in which a column names the task of each row."""

@@ -1,0 +1,1 @@
+"""Linear models that are fitted inside a task."""

@@ -1,0 +1,89 @@
+"""What an optimizer network is, and the hand-written optimizers in that form."""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+import jax
+import optax
+from flax import linen as nn
+
+from distmeta.core.checks import Rate, check_fields
+from distmeta.core.trees import PyTree
+
+FixedMethod = Literal["sgd", "momentum", "nesterov", "rmsprop", "adam"]
+
+METHODS: dict[str, Callable[..., optax.GradientTransformation]] = {
+    "sgd": optax.sgd,
+    "momentum": functools.partial(optax.sgd, momentum=0.9),
+    "nesterov": functools.partial(optax.sgd, momentum=0.9, nesterov=True),
+    "rmsprop": optax.rmsprop,
+    "adam": optax.adam,
+}
+
+
+class Seen(NamedTuple):
+    """What an optimizer is told before a step."""
+
+    gradient: PyTree
+    params: PyTree
+    step: jax.Array  # From 0, over the episode.
+    loss: jax.Array | None = None  # Of each particle, if there are several. Optax gives none.
+
+
+@dataclasses.dataclass(frozen=True)
+class OptimizerNetwork(abc.ABC):
+    """An optimizer whose `weights` are meta-parameters. They must not depend on the problem."""
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+    @abc.abstractmethod
+    def init(self, key: jax.Array) -> PyTree:
+        """The first weights."""
+
+    @abc.abstractmethod
+    def start(self, params: PyTree) -> PyTree:
+        """The state at the start of an episode."""
+
+    @abc.abstractmethod
+    def update(self, weights: PyTree, state: PyTree, seen: Seen) -> tuple[PyTree, PyTree]:
+        """What to add to the parameters, and the next state."""
+
+    def check(self, params: PyTree) -> None:  # noqa: B027
+        """Raises `InputError` if it cannot be meta-trained on parameters of these shapes."""
+
+    def penalty(
+        self, weights: PyTree, params: PyTree, losses: jax.Array, key: jax.Array
+    ) -> jax.Array | float:
+        """Joins the mean loss of a window, given the parameters and losses of each step."""
+        return 0.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Fixed(OptimizerNetwork):
+    """One of optax's optimizers, with nothing to learn."""
+
+    method: FixedMethod = "adam"
+    rate: Rate = 0.01
+
+    def init(self, key: jax.Array) -> PyTree:
+        return {}
+
+    def start(self, params: PyTree) -> PyTree:
+        return METHODS[self.method](self.rate).init(params)
+
+    def update(self, weights: PyTree, state: PyTree, seen: Seen) -> tuple[PyTree, PyTree]:
+        return METHODS[self.method](self.rate).update(seen.gradient, state)
+
+
+def new_layer(key: jax.Array, inputs: int, outputs: int) -> dict[str, jax.Array]:
+    kernel = nn.initializers.lecun_normal()(key, (inputs, outputs))
+    return {"kernel": kernel, "bias": nn.initializers.zeros(key, (outputs,))}
+
+
+def dense(layer: dict[str, jax.Array], x: jax.Array) -> jax.Array:
+    """Of `[features, coordinates]`. With the long axis last, all that follows is vectorised."""
+    return layer["kernel"].T @ x + layer["bias"][:, None]

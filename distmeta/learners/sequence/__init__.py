@@ -1,0 +1,1 @@
+"""Learners that read a task as a sequence, with no inner loop."""

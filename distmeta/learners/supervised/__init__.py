@@ -1,0 +1,1 @@
+"""How any model is run on labelled examples, and scored on them."""

@@ -1,0 +1,1 @@
+"""The shipped flax modules that are trained from scratch."""

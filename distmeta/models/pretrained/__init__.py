@@ -1,0 +1,1 @@
+"""Image backbones with published weights."""

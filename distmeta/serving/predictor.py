@@ -1,0 +1,223 @@
+"""A trained few-shot model, which adapts to a user's examples and answers their queries."""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import polars as pl
+
+from distmeta.core.episode import Episode, Sequences, is_mask, take
+from distmeta.core.errors import InputError
+from distmeta.core.independence import mixes_queries, one_query_at_a_time
+from distmeta.core.learner import Learner
+from distmeta.core.meta import Meta
+from distmeta.core.source import Format, Rows
+from distmeta.core.targets import has_ways, is_whole
+from distmeta.core.trees import PyTree, by_path, described_shapes, same_structure
+from distmeta.data.episodes.array_format import ArrayFormat, as_names
+from distmeta.data.episodes.rows import row_bytes
+from distmeta.data.episodes.tasks import numbered
+from distmeta.data.files.spelling import plain
+from distmeta.data.tables.format import Column, TableFormat
+from distmeta.models.pretrained.backbone import Backbone
+from distmeta.serving import answers
+from distmeta.serving.columns import class_columns, target_columns
+
+Answer = Callable[[PyTree, pl.Series | None], pl.DataFrame]  # From inputs and their tasks.
+
+
+@dataclasses.dataclass(frozen=True)
+class Predictor:
+    learner: Learner
+    meta: Meta
+    format: Format
+    episode: Episode  # Has the shapes and types of training's.
+    backbone: Backbone | None = None
+    orders_by_content: bool = True
+
+    def adapt(self, support: Any, targets: Any = None) -> "Adapted":
+        """Takes labelled examples, as `distmeta predict --support` does or as objects.
+
+        Args:
+          support: A path. Or a data frame for a table, a list of images, or an array of inputs.
+          targets: For a list or an array, each example's class name or value.
+        """
+        rows = self.format.support(support, targets)
+        x, y = self.inputs(rows), rows.targets
+        assert y is not None
+        model = dataclasses.replace(self, format=rows.format) if rows.format else self
+        if isinstance(self.format, TableFormat):
+            return Adapted(model, self._for_table(self.format.target, x, y, _plain(rows.tasks)))
+        if rows.tasks is None:
+            return Adapted(model, self._for_one_task(x, y))
+        # Each task may have classes of its own.
+        own = {
+            name: self._for_one_task(*take((x, y), i))
+            for name, i in _by_name(_plain(rows.tasks)).items()
+        }
+
+        def answer(queries: np.ndarray, tasks: pl.Series | None) -> pl.DataFrame:
+            asked = _by_name(answers.with_support(tasks, list(own)))
+            parts = pl.concat(own[name](take(queries, i), None) for name, i in asked.items())
+            return parts[np.argsort(np.concatenate(list(asked.values())))]
+
+        return Adapted(model, answer)
+
+    def inputs(self, rows: Rows) -> PyTree:
+        x, like = rows.inputs, self.episode.support_x
+        if self.backbone and like.ndim == 2:
+            x = self.backbone.encode(x)
+        if isinstance(like, Sequences) and isinstance(x, np.ndarray):
+            x = Sequences(x, np.ones(x.shape[:2], bool))
+        if isinstance(self.format, ArrayFormat) and self.format.mean:  # Signals have any length.
+            return x
+        _check_shape(x, like, "training's")
+        for new, old in zip(*map(jax.tree.leaves, (x, like)), strict=True):
+            if old.dtype.kind != "f" and new.dtype.kind == "f":
+                raise InputError(f"The model takes {old.dtype} inputs, but these are {new.dtype}.")
+        return _in_types_of(like, x)
+
+    def _independent(self, x: PyTree, y: PyTree, *more: Any) -> Learner:
+        """The learner, in such a way that no answer depends on the other queries."""
+        is_mixed = mixes_queries(self.learner, self.meta, x, y, *more)
+        return one_query_at_a_time(self.learner) if is_mixed else self.learner
+
+    def _for_one_task(self, x: PyTree, y: PyTree) -> Answer:
+        episode, classes, more = self.episode, None, ()
+        if has_ways(episode.support_y):
+            classes, x, y = self._numbered(x, y)
+            if is_mask(episode.support_mask) and episode.classes is not None:
+                # Training left out the ways that an episode did not use.
+                more = max(len(classes), len(episode.classes)), np.ones(len(y), bool)  # type: ignore[assignment]
+        y = _as_targets(y, episode.support_y)
+        run = answers.one_task(self._independent(x, y, *more), self.meta, x, y, *more)
+
+        def answer(queries: PyTree, tasks: pl.Series | None) -> pl.DataFrame:
+            _check_shape(queries, x, "the support's")
+            outputs = run(queries)
+            return (
+                target_columns(outputs, y) if classes is None else class_columns(outputs, classes)
+            )
+
+        return answer
+
+    def _numbered(self, x: PyTree, y: np.ndarray) -> tuple[np.ndarray, PyTree, np.ndarray]:
+        """The names of the classes, and the examples with the classes' numbers as their labels."""
+        if self.episode.classes is None and is_whole(y) and 0 <= y.min() <= y.max() < self._width:
+            # Such labels may mean the same in every task, as a vocabulary's do.
+            return np.arange(self._width).astype(str), x, y
+        classes, y = np.unique(as_names(y), return_inverse=True)
+        if len(classes) < 2:
+            raise InputError(f"A support set needs two classes, but has only {classes[0]}.")
+        return _in_order_of_content(classes, x, y) if self.orders_by_content else (classes, x, y)
+
+    @functools.cached_property
+    def _width(self) -> int:
+        """How many classes a fixed head has, or 0 if its labels go by their names alone."""
+
+        def outputs(x: PyTree, y: np.ndarray) -> PyTree:
+            return self.learner.predict(self.learner.adapt(self.meta, x, y), x)
+
+        found: Any = jax.eval_shape(outputs, *self.episode[:2]) if self.orders_by_content else None
+        return max(found.size // len(found), 2) if hasattr(found, "size") else 0
+
+    def _for_table(self, target: Column, x: np.ndarray, y: np.ndarray, tasks: pl.Series) -> Answer:
+        classes = np.array(target.categories)
+        y, ways = target.encoded(y), len(classes) or None
+        run = answers.by_task(self._independent(x[:32], y[:32], ways), self.meta, x, y, ways, tasks)
+
+        def answer(queries: np.ndarray, tasks: pl.Series | None) -> pl.DataFrame:
+            if len(classes):
+                return class_columns(run(queries, tasks), classes).rename({"label": "prediction"})
+            return target_columns(target.mean + target.scale * run(queries, tasks).astype(float))
+
+        return answer
+
+
+@dataclasses.dataclass(frozen=True)
+class Adapted:
+    model: Predictor
+    answer: Answer
+
+    def predict(self, queries: Any) -> pl.DataFrame:
+        """A row for each query, as `distmeta predict` writes them. Takes what `adapt` does."""
+        if queries is None:
+            raise InputError("This model needs --query. Only a graph's has its own nodes to rank.")
+        if not (parts := list(map(self._answered, self.model.format.queries(queries)))):
+            raise InputError("There are no queries.")
+        return pl.concat(parts)
+
+    def _answered(self, rows: Rows) -> pl.DataFrame:
+        new = self.answer(
+            self.model.inputs(rows), None if rows.tasks is None else _plain(rows.tasks)
+        )
+        if not np.isfinite(new.select(pl.col(pl.Float64)).to_numpy()).all():
+            raise InputError(
+                "Adaptation diverged, so these examples must be far from those of training. Check "
+                "their units."
+            )
+        columns = rows.columns.clone()
+        for name in (name for name in new.columns if name in columns):
+            columns.columns = [
+                _unused(name, columns.columns) if x == name else x for x in columns.columns
+            ]
+        readable = ~pl.int_range(pl.len()).is_in(list(rows.faults))
+        return columns.hstack(new.select(pl.when(readable).then(pl.all()).name.keep()))
+
+
+def _unused(name: str, columns: list[str]) -> str:
+    """For a column of the queries that has the name of an answer."""
+    return _unused(f"query_{name}", columns) if name in columns else name
+
+
+def _plain(tasks: pl.Series) -> pl.Series:
+    """A task is the same however its name is typed."""
+    return tasks.replace({name: plain(name) for name in tasks.unique()})
+
+
+def _in_order_of_content(
+    classes: np.ndarray, x: PyTree, y: np.ndarray
+) -> tuple[np.ndarray, PyTree, np.ndarray]:
+    """A fixed head's outputs differ from each other, so no class may get its own by its name."""
+    rows = np.argsort([hashlib.sha256(row).hexdigest() for row in row_bytes(x)], kind="stable")
+    order = np.argsort(np.unique(y[rows], return_index=True)[1])
+    return classes[order], take(x, rows), np.argsort(order)[y[rows]]
+
+
+def _by_name(tasks: pl.Series) -> dict[str, np.ndarray]:
+    names, task_of = numbered(tasks)
+    return {name: np.flatnonzero(task_of == i) for i, name in enumerate(names)}
+
+
+def _as_targets(y: PyTree, like: PyTree) -> PyTree:
+    def fits(y: np.ndarray, like: np.ndarray) -> bool:
+        is_number = y.dtype.kind in "biuf" and y[0].size == like[0].size and np.isfinite(y).all()
+        return bool(is_number and (not is_whole(like) or (y == y.astype(like.dtype)).all()))
+
+    if not same_structure(y, like) or not all(map(fits, *map(jax.tree.leaves, (y, like)))):
+        raise InputError(
+            f"Each target must be finite numbers like {described_shapes(take(like, 0))}."
+        )
+    return jax.tree.map(lambda y, like: y.astype(like.dtype).reshape(-1, *like.shape[1:]), y, like)
+
+
+def _in_types_of(like: PyTree, x: PyTree) -> PyTree:
+    leaves = zip(*map(jax.tree.leaves, (x, like)), strict=True)
+    return jax.tree.unflatten(
+        jax.tree.structure(x), [a.astype(b.dtype, copy=False) for a, b in leaves]
+    )
+
+
+def _check_shape(x: PyTree, like: PyTree, whose: str) -> None:
+    def shapes(tree: PyTree) -> Any:
+        if isinstance(x, Sequences) or isinstance(like, Sequences):  # Their lengths may differ.
+            return list(jax.tree.leaves(tree)[0].shape[2:])
+        found = {"/".join(path): list(a.shape[1:]) for path, a in by_path(tree).items()}
+        return found["params"] if hasattr(tree, "shape") else found
+
+    if shapes(x) != shapes(like):
+        raise InputError(f"These inputs have shape {shapes(x)}, but {whose} have {shapes(like)}.")

@@ -1,0 +1,1 @@
+"""The files of run directories and exports, and the cache."""

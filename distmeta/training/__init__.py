@@ -1,0 +1,1 @@
+"""The loop: how a run starts or resumes, trains, and is scored."""
