@@ -1,9 +1,10 @@
 """The mixed-mode meta-gradient of Kemaev et al. (2025), arXiv 2505.00793."""
 
+import os
 from collections.abc import Callable
 
 import jax
-from jax.extend.core import Jaxpr, primitives, subjaxprs
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params, primitives, subjaxprs
 
 from distmeta.core.errors import InputError
 from distmeta.core.trees import PyTree
@@ -20,7 +21,7 @@ def mixed_mode_grad(loss: Loss) -> Callable[[PyTree, PyTree], PyTree]:
     """
 
     def gradient_of(params: PyTree, inputs: PyTree) -> PyTree:
-        pure, rest = closure_free(loss, params, inputs)
+        pure, rest, program = closure_free(loss, params, inputs)
 
         @jax.custom_vjp
         def gradient(params: PyTree, rest: PyTree) -> PyTree:
@@ -31,10 +32,9 @@ def mixed_mode_grad(loss: Loss) -> Callable[[PyTree, PyTree], PyTree]:
 
         def backward(saved: tuple[PyTree, PyTree], cotangent: PyTree) -> tuple[PyTree, PyTree]:
             params, rest = saved
-            both = jax.jit(jax.grad(pure, argnums=(0, 1), allow_int=True))
-            if _has_custom_vjp(both.trace(params, rest).jaxpr.jaxpr):
-                # Such a function has no forward-mode derivative.
+            if _has_custom_derivative(program):
                 return jax.vjp(jax.grad(pure), params, rest)[1](cotangent)
+            both = jax.jit(jax.grad(pure, argnums=(0, 1), allow_int=True))
             return jax.jvp(lambda params: both(params, rest), (params,), (cotangent,))[1]
 
         gradient.defvjp(forward, backward)
@@ -43,7 +43,7 @@ def mixed_mode_grad(loss: Loss) -> Callable[[PyTree, PyTree], PyTree]:
     return gradient_of
 
 
-def closure_free(loss: Loss, params: PyTree, inputs: PyTree) -> tuple[Loss, PyTree]:
+def closure_free(loss: Loss, params: PyTree, inputs: PyTree) -> tuple[Loss, PyTree, Jaxpr]:
     """The same loss, with the arrays that it closes over moved into its second argument.
 
     `jax.closure_convert` would leave whole numbers behind, such as a vectorised task's labels.
@@ -56,9 +56,16 @@ def closure_free(loss: Loss, params: PyTree, inputs: PyTree) -> tuple[Loss, PyTr
 
     if [x.shape for x in traced.out_avals] != [()]:
         raise InputError(f"The inner loss must return one number, but returns {traced.out_avals}.")
-    return pure, (list(traced.consts), inputs)
+    return pure, (list(traced.consts), inputs), traced.jaxpr
 
 
-def _has_custom_vjp(jaxpr: Jaxpr) -> bool:
-    own = any(equation.primitive is primitives.custom_vjp_call_p for equation in jaxpr.eqns)
-    return own or any(map(_has_custom_vjp, subjaxprs(jaxpr)))
+def _has_custom_derivative(jaxpr: Jaxpr) -> bool:
+    """A user's rule may have no forward mode, or be a surrogate, whose Hessian is not symmetric."""
+
+    def is_custom(equation: JaxprEqn) -> bool:
+        if equation.primitive is primitives.custom_jvp_call_p:  # JAX's own, as for ReLU, are true.
+            (function,) = jaxprs_in_params(equation.params)
+            return os.path.dirname(jax.__file__) + os.sep not in function.debug_info.func_src_info
+        return equation.primitive is primitives.custom_vjp_call_p
+
+    return any(map(is_custom, jaxpr.eqns)) or any(map(_has_custom_derivative, subjaxprs(jaxpr)))

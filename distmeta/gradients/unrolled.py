@@ -120,7 +120,7 @@ def _to_write_out(loss: Loss, params: PyTree, batch_at: Callable, steps: int, mo
 
 def _constant_grad(loss: Loss) -> Callable[[PyTree, PyTree], PyTree]:
     def gradient(params: PyTree, inputs: PyTree) -> PyTree:
-        pure, rest = closure_free(loss, params, inputs)
+        pure, rest, _ = closure_free(loss, params, inputs)
         return jax.grad(pure)(*jax.lax.stop_gradient((params, rest)))
 
     return gradient

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from flax import linen as nn
+from flax.core import tracers
 from flax.linen import pooling
 
 _pooling_turn = threading.RLock()
@@ -13,6 +14,11 @@ _pooling_turn = threading.RLock()
 
 class MissingStream(Exception):
     """A module wants a random stream that it was not given. The argument is its name."""
+
+
+def current_trace() -> Any:
+    """It differs within a transform, such as `nn.remat`, whose arrays must not be carried out."""
+    return tracers.current_trace()
 
 
 def with_fields(layer: nn.Module, **fields: Any) -> nn.Module:

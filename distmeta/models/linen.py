@@ -73,6 +73,7 @@ class _Watcher:
     streams: dict[str, jax.Array]
     found: Pass = dataclasses.field(default_factory=Pass)
     open: list[Path] = dataclasses.field(default_factory=list)  # The layers that are being called.
+    trace: Any = dataclasses.field(default_factory=flax_internals.current_trace)
     head_output: Any = None
     copy: nn.Module | None = None  # The layer that is standing in for the one that was called.
 
@@ -87,7 +88,10 @@ class _Watcher:
         self.found.layers += [layer.path] * is_new
         if is_head := is_new and layer.path == self.conditions.head:
             features = (*args, *kwargs.values())[0]
-            layer.sow(_FEATURES, "x", (features,), reduce_fn=lambda _, last: last)
+            if flax_internals.current_trace() == self.trace:
+                self.found.features = features
+            else:
+                layer.sow(_FEATURES, "x", (features,), reduce_fn=lambda _, last: last)
         self.open.append(layer.path)
         outputs = self._called(layer, call, args, kwargs)
         self.open.pop()

@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from distmeta.gradients.mixed_mode import _has_custom_derivative
 from distmeta.gradients.unrolled import unroll
 from tests.toys import assert_close
 
@@ -21,3 +22,10 @@ def test_gradients_reach_the_inputs_and_the_rate_through_an_optimizer_with_state
         return unroll(loss, params, lambda _: inputs, optimizer, 3, mode=mode)[0].sum()
 
     assert_close(jax.grad(outer)(arguments, "mixed"), jax.grad(outer)(arguments, "reverse"))
+
+
+def test_jaxs_own_rules_keep_forward_mode():
+    def loss(x):
+        return (jax.nn.relu(x) + jax.nn.softplus(x) + jax.nn.elu(x) + jax.nn.logsumexp(x)).sum()
+
+    assert not _has_custom_derivative(jax.make_jaxpr(loss)(jnp.ones(2)).jaxpr)

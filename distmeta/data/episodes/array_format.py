@@ -64,7 +64,7 @@ def _as_arrays(data: Any) -> PyTree:
 
     def is_array(node: Any) -> bool:
         has_arrays = isinstance(node, tuple) and all(hasattr(x, "shape") and x.shape for x in node)
-        return isinstance(node, list | tuple) and not has_arrays
+        return type(node) in (list, tuple) and not has_arrays
 
     try:
         return jax.tree.map(np.asarray, data, is_leaf=is_array)

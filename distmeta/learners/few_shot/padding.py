@@ -89,6 +89,7 @@ def check_ignores_padding(
             for seed in seeds
         ]
 
+    task = task._replace(classes=jax.tree.map(abs, task.classes))  # Both must use the same ways.
     real = real_targets(support_of(task), has_labels)
     void = min(task.support_y.min(), task.query_y.min(), -1) if has_labels else None
     with jax.default_matmul_precision("highest"):
