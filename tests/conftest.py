@@ -5,7 +5,8 @@ import os
 os.environ["JAX_PLATFORMS"] = os.environ.get("DISTMETA_TEST_PLATFORM", "cpu")
 os.environ |= {"NO_GCE_CHECK": "true", "HF_HUB_OFFLINE": "1"}
 # The tests compile much and compute little, and need true float32 on an accelerator too.
-os.environ |= {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1", "JAX_DEFAULT_MATMUL_PRECISION": "highest"}
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
 # Without this, a GPU adds in an order that varies, and a resumed run has other bits.
 if os.environ["JAX_PLATFORMS"] != "cpu":
     os.environ.setdefault("XLA_FLAGS", "--xla_gpu_deterministic_ops=true")

@@ -5,10 +5,11 @@ from tests.samples import overrides
 
 SHORT = overrides(STEPS=2, TASKS=1, EVAL_EPISODES=2)
 IMAGES = ("omniglot", "cifar", "mini", "mixture", "tfds", "folder")
-_MADE_UP = ("sinusoid", "quadratic", "multi", "rastrigin", "synthetic", "puddle")
+_MADE_UP = ("gp", "sinusoid", "quadratic", "multi", "rastrigin", "synthetic", "puddle")
 _OPTIMIZERS = ("mnist", "quadratic", "multi", "rastrigin")
 _OWN_DATA = {
     "graph": overrides(EDGES=8),
+    "gp": ["-p", "tnp.depth=1"],
     "table": overrides(TASK_COLUMN="device", TARGET_COLUMN="load"),
     "signal": overrides(FILTERS=2),
 }

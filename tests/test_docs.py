@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import gin
+import jax
 import numpy as np
 import pytest
 from flax import linen as nn
@@ -35,6 +36,47 @@ def test_the_python_examples_run_and_learn(tmp_path):
     assert ast.literal_eval(accuracy)["mean"] > 0.85
     assert labels == "[0 1 2 3 4]"
     assert float(slope) == pytest.approx(0.5, abs=0.05)
+
+
+def printed(page, folder):
+    program = "\n".join(blocks(f"docs/{page}.md", "python"))
+    lines = subprocess.check_output([sys.executable, "-c", program], cwd=folder, text=True)
+    return list(map(ast.literal_eval, lines.splitlines()))
+
+
+def test_the_tutorial_shards_learns_and_calibrates(tmp_path):
+    errors, answer = printed("tutorial", tmp_path)
+    assert errors[-1] < errors[0] / 10
+    assert answer == pytest.approx(0.74, abs=0.1)
+    attempt = json.loads((tmp_path / "runs/sensors/attempts.jsonl").read_text())
+    assert attempt["topology"]["mesh"]["tasks"] == 4
+    assert (tmp_path / "runs/sensors/adaptation.png").exists()
+
+
+def test_the_examples_of_sequences_and_of_the_inner_loop_run(tmp_path):
+    assert printed("episodes", tmp_path)[0] > 0.8
+    assert printed("unroll", tmp_path)[0] < 0
+
+
+def test_the_three_kinds_of_model_adapt():
+    exec(*blocks("docs/models.md", "python"), names := {})
+    x, y = np.eye(5, 16, dtype="f"), np.arange(5)
+    for learner in names["learners"]:
+        meta = learner.init(jax.random.key(0), task := distmeta.Episode(x, y, x, y))
+        before, after = jax.jit(learner.evaluate)(meta, task, jax.random.key(0))["loss"]
+        assert after < before
+
+
+def test_mypy_knows_the_public_names():
+    program = "import distmeta\nreveal_type(distmeta.sinusoid())\ndistmeta.InnerLoop(steps='2')"
+    found = subprocess.run(
+        [sys.executable, "-m", "mypy", "-c", program, "--config-file=", "--ignore-missing-imports"],
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+    ).stdout
+    assert "distmeta.core.source.Source" in found
+    assert 'Argument "steps" to "InnerLoop" has incompatible type "str"' in found
 
 
 def test_a_users_learner_works_from_python_and_from_gin(command, tmp_path, omniglot_path):

@@ -111,7 +111,7 @@ def test_eval_refuses_other_weights_and_another_class_split(command, omniglot_pa
         (["-p", "STEPS=%STEPS"], "in terms of itself"),
         (["-p", "STEPS"], "takes NAME=VALUE"),
         (["-p", "DEVICES_PER_TASK=3"], "does not divide"),
-        (["-p", "OUTPUTS=2"], "each target has shape [1]"),
+        (["-p", "OUTPUTS=2"], "do not fit the targets, float32[5, 1]"),
         (["--data", "somewhere"], "takes no --data"),
         (["--coordinator", "127.0.0.1:1"], "go together"),
         (["-p", "SHOTS=6", "-p", "optax.adam.b1=0.5"], "SHOTS: was 5, now 6"),

@@ -19,7 +19,7 @@ def test_gradients_reach_the_inputs_and_the_rate_through_an_optimizer_with_state
     def outer(arguments, mode):
         params, features, rate = arguments
         inputs, optimizer = (features, jnp.arange(5)), optax.sgd(rate, momentum=0.5)
-        return unroll(loss, params, lambda _: inputs, optimizer, 3, mode=mode)[0].sum()
+        return unroll(loss, params, inputs, optimizer, 3, mode=mode)[0].sum()
 
     assert_close(jax.grad(outer)(arguments, "mixed"), jax.grad(outer)(arguments, "reverse"))
 

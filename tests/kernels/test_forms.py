@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from distmeta.models.forward import forward
 from flax import linen as nn
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -17,7 +18,6 @@ from distmeta.kernels.convolution import centred, convolve
 from distmeta.kernels.geometry import Geometry
 from distmeta.kernels.pooling import max_pool
 from distmeta.models.architectures.conv_block import ConvBlock, Statistics
-from distmeta.models.forward import forward
 from tests.kernels.derivatives import derivatives, normal, path, stock_convolve
 from tests.toys import assert_close
 
@@ -134,7 +134,7 @@ def test_an_inner_loop_is_the_same_however_it_is_written(steps, platform, writte
         return jnp.cos(x @ w).sum()
 
     def adapted(w, x):
-        end = unroll(loss, w, lambda i: x + i, optax.sgd(0.1), steps, observe=lambda w, i: w * i)
+        end = unroll(loss, w, lambda w, i: x + i, optax.sgd(0.1), steps, observe=lambda w, i: w * i)
         return end.params + end.seen.sum(0)
 
     def by_hand(w, x):

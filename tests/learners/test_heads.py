@@ -156,12 +156,6 @@ def test_finetune_pretrains_on_the_global_classes_and_tunes_a_new_head():
     assert_close(tuned, jax.jit(lambda p: textbook_loss(p, zeros, 2, True))(meta.params))
 
 
-class Softmaxed(nn.Module):
-    @nn.compact
-    def __call__(self, x):
-        return nn.softmax(nn.Dense(3, name="head")(nn.Dense(3)(x)))
-
-
 @pytest.mark.parametrize(
     ("learner", "task", "message"),
     [
@@ -170,7 +164,7 @@ class Softmaxed(nn.Module):
         (distmeta.anil(MODEL), tasks.vectors(ways=4), "protonet, r2d2, proto_maml and finetune"),
         (distmeta.maml(MODEL), tasks.vectors(ways=2), "head has 3 outputs"),
         (distmeta.anil(Network(MODEL, head="last")), TASK, "they are: head, dense_0"),
-        (distmeta.protonet(Softmaxed()), TASK, "computes more after its head"),
+        (distmeta.protonet(MODEL), TASK._replace(support_y=TASK.support_y - 1), "classes from 0"),
         (distmeta.protonet(MLP(3, ())), TASK, "nothing to learn"),
         (distmeta.finetune(MODEL), TASK._replace(class_count=None), "class_count"),
         (distmeta.protonet(MODEL), TASK._replace(classes=None), "must give `Episode.classes`"),

@@ -100,10 +100,12 @@ def test_evaluation_scores_every_inner_step_and_agrees_with_predict():
 @pytest.mark.parametrize("labels", [[1, 2, 3], [-1, 0, 1], [0], [0.0, 1.0, 2.0]])
 def test_adapt_refuses_labels_that_the_head_cannot_give(labels):
     learner, task = maml(MLP(3)), images(4)
-    with pytest.raises(InputError, match=r"Labels must run from 0 to 2|one target for each"):
+    with pytest.raises(
+        InputError, match=r"from 0 to 2|classes from 0|one target for each|do not fit"
+    ):
         learner.adapt(random_meta(learner, task), task.support_x.tolist(), labels)
 
 
 def test_a_head_of_the_wrong_size_is_refused():
-    with pytest.raises(InputError, match="3 classes"):
+    with pytest.raises(InputError, match="fixed at 2 classes"):
         maml(MLP(2)).check(images(4))

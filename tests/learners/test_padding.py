@@ -184,8 +184,8 @@ def test_void_tokens_and_pixels_are_not_scored(void, dtype):
     ("changes", "outputs", "message"),
     [
         ({"query_y": np.full(6, 255), "classes": None}, 3, "void_label=255"),
-        ({"support_y": np.array([-1, 1] * 3), "classes": None}, 2, "labels are -1 and 1"),
-        ({"support_y": np.array([-1, 1] * 3), "classes": None}, 1, "labels are -1 and 1"),
+        ({"support_y": np.array([-1, 1] * 3), "classes": None}, 2, "labels are -1, 1,"),
+        ({"support_y": np.array([-1, 1] * 3), "classes": None}, 1, "labels are -1, 1,"),
         ({"classes": None}, 1, "make the targets floats"),
     ],
 )

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from distmeta.core.episode import Examples, count, is_mask
-from distmeta.core.errors import InputError
+from distmeta.core.errors import InputError, some
 from distmeta.core.patterns import patterned
 from distmeta.core.targets import kind_of, pairs
 from distmeta.core.trees import PyTree, described_shapes
@@ -38,7 +38,9 @@ def check_targets(outputs: PyTree, examples: Examples, ways: int | None, own_los
                 "make the targets floats."
             )
         if kind == "classes" or (kind == "binary" and not own_loss):
-            check_not_signs(labels)
+            check_numbered_from_zero(
+                labels, array.shape[-1] if kind == "classes" and y.ndim == 1 else None
+            )
 
 
 def _check_width(width: int, labels: np.ndarray, ways: int | None) -> None:
@@ -56,10 +58,13 @@ def _check_width(width: int, labels: np.ndarray, ways: int | None) -> None:
         )
 
 
-def check_not_signs(labels: np.ndarray) -> None:
-    if np.unique(labels).tolist() == [-1, 1]:
+def check_numbered_from_zero(labels: np.ndarray, ways: int | None) -> None:
+    """Refuses a -1 that looks like a class, and not like padding."""
+    found = np.unique(labels).tolist()
+    if found == [-1, 1] or (ways and found == list(range(-1, ways - 1))):
         raise InputError(
-            "The labels are -1 and 1, but a negative label marks padding. Number them from 0."
+            f"The labels are {some(found, 5)}, but a negative label marks padding. Number the "
+            "classes from 0. If it is padding, give the episode masks."
         )
 
 
@@ -75,7 +80,7 @@ def check_ways(learner: str, labels: np.ndarray, classes: Any) -> None:
             f"An episode of {len(classes)} classes has the label {largest}. Number each "
             "episode's classes from 0."
         )
-    check_not_signs(labels)
+    check_numbered_from_zero(labels, np.sum(classes >= 0))
 
 
 def check_skips_void(
