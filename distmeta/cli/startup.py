@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def start_alone() -> None:
-    """For a command that runs on this host only, even if that is one of a pod."""
+    """Starts a command that runs on this host only, even if that is one of a pod."""
     parser = argparse.ArgumentParser()
     add_arguments(parser)
     start(parser.parse_args([]), join_cluster=False)

@@ -53,7 +53,7 @@ def swap_state(state: dict[str, Any]) -> dict[str, Any]:
 def copy_configurables(
     source: dict[str, Any], to: dict[str, Any], wanted: Callable[[str, str], bool]
 ) -> None:
-    """Those that one state lacks, if their selector and their module are `wanted`."""
+    """Copies the configurables that `to` lacks, if their selector and module are `wanted`."""
     for selector, entry in list(source["_REGISTRY"].items()):
         module = getattr(entry.wrapped, "__module__", None) or ""
         if selector not in to["_REGISTRY"] and wanted(selector, module):

@@ -74,7 +74,7 @@ def import_path_header() -> str:
 
 
 def import_folders(text: str, path: str) -> list[str]:
-    """Those that such comments name, in the config at `path`."""
+    """The folders that the "Import from" comments of the config at `path` name."""
     folders = re.findall(f"^{IMPORT_PATH}(.+?)\r?$", text, re.MULTILINE)
     return [os.path.join(os.path.dirname(path), folder) for folder in folders]
 

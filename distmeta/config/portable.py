@@ -43,7 +43,7 @@ def _built(config: epath.Path, backbone: str | None) -> Learner:
 
 
 def portable_config(config: epath.Path, folder: Path) -> str:
-    """Its text without this machine's paths. The user's modules are copied into `folder`."""
+    """The config's text without this machine's paths. The user's modules go into `folder`."""
     with Sandbox(config).entered():
         loaded = set(sys.modules)
         _parse(config)

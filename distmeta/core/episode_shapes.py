@@ -46,7 +46,7 @@ def check_examples_match(name: str, examples: Examples) -> None:
 
 
 def episode_record(task: Episode) -> dict[str, Any]:
-    """For JSON. It holds none of the task's values."""
+    """The episode's shapes as plain values for JSON. It holds none of the examples."""
     parts = {name: _written(x) for name, x in task._asdict().items() if jax.tree.leaves(x)}
     return {"episode": parts, "class_count": int(task.class_count or 0)}
 

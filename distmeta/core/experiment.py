@@ -109,7 +109,7 @@ class Experiment:
             )
 
     def score(self, means: Mapping[str, float]) -> float:
-        """Of a checkpoint with these validation metrics. Higher is better."""
+        """The rank of a checkpoint with these validation metrics. Higher is better."""
         return rank(self.rank_by or self.learner.score, means)
 
     def per_objective(self, field: str) -> Mapping[str, Any]:
@@ -131,7 +131,7 @@ class Experiment:
 
 
 def digests(learner: Learner) -> dict[str, str]:
-    """Of the learned optimizers that a learner has read from elsewhere."""
+    """The digests of the learned optimizers that a learner has read from elsewhere."""
     return {k: x for k, x in _flatten("learner", learner.settings) if k.endswith(".sha256")}
 
 

@@ -40,7 +40,7 @@ class Indexed:
         return jax.tree.map(lambda x: x.reshape(len(x), -1), self.examples)
 
     def take(self, picks: Picks, flat: Any = None) -> Picks:
-        """From a device's copy of `flat`, or else on the host."""
+        """Looks the rows up in a device's copy of `flat`, or else on the host."""
 
         def take(rows: Any) -> Any:
             if flat is None:

@@ -31,7 +31,7 @@ class Scorer(Protocol):
         """
 
     def on_host(self, score: Callable[[Addresses], Mapping[str, Scores]]) -> Mapping[str, Scores]:
-        """For baselines in NumPy. `score` gets a batch of addresses at a time."""
+        """Scores baselines in NumPy. `score` gets a batch of addresses at a time."""
 
 
 Baselines = Callable[[Meta, Scorer], Mapping[str, Scores]]

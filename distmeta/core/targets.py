@@ -22,7 +22,7 @@ def has_ways(y: PyTree) -> bool:
 
 
 def kind_of(outputs: PyTree, y: PyTree) -> Kind | None:
-    """Of two arrays, by their shapes after the first axis. None if they do not fit each other."""
+    """What an array of targets is, by the shapes after the first axis. None if they do not fit."""
     if not (hasattr(outputs, "shape") and hasattr(y, "shape")) or not outputs.shape:
         return None
     if any(jnp.issubdtype(x.dtype, jnp.complexfloating) for x in (outputs, y)):
@@ -34,7 +34,7 @@ def kind_of(outputs: PyTree, y: PyTree) -> Kind | None:
 
 
 def named_leaves(tree: PyTree) -> dict[str, Any]:
-    """By the start of their metrics' and columns' names, such as "depth_". One array has none."""
+    """The leaves by the prefix of their metrics and columns, such as "depth_". An array has ""."""
     return {
         "".join(f"{jax.tree_util.keystr((key,), simple=True)}_" for key in path): x
         for path, x in jax.tree.leaves_with_path(tree)

@@ -76,7 +76,7 @@ def check_real(what: str, tree: PyTree) -> None:
 
 
 def described_shapes(tree: PyTree) -> str:
-    """For a message."""
+    """The types and shapes of a tree's arrays, for a message."""
     return str(jax.tree.map(lambda x: f"{x.dtype}{list(np.shape(x))}", tree)).replace("'", "")
 
 

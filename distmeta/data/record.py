@@ -9,7 +9,7 @@ from distmeta.core.source import Format, Source
 
 
 def data_record(source: Source, task: Any) -> dict[str, Any]:
-    """For JSON. `task` is one from training, of which only the shapes are kept."""
+    """The data's record as plain values. Of `task`, from training, it keeps only the shapes."""
     record: dict[str, Any] = {"preprocessing": None, "episode": None, "members": source.members}
     if (format := source.format) is not None:
         record["preprocessing"] = {"kind": type(format).__name__, **vars(format)}

@@ -44,7 +44,7 @@ class Estimator(Protocol):
 
     @property
     def window(self) -> int | None:
-        """Its inner steps. None means a whole episode."""
+        """The window's inner steps. None means a whole episode."""
 
     def keep(self, params: PyTree, live: PyTree) -> PyTree:
         """What it keeps at the start of an episode."""

@@ -18,11 +18,11 @@ Shape = tuple[int, ...]
 
 
 class Layer(Protocol):
-    """It must be hashable."""
+    """A layer that is linear in its input and in its kernel. It must be hashable."""
 
     @property
     def shapes(self) -> tuple[Shape, Shape, Shape]:
-        """Of one example's input, of the kernel, and of one example's output."""
+        """The shapes of one example's input, of the kernel, and of one example's output."""
 
     def compute(self, wanted: int, a: jax.Array, b: jax.Array) -> jax.Array:
         """One of the three from the others, in their order.

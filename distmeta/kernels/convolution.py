@@ -11,7 +11,7 @@ from distmeta.kernels.geometry import Geometry
 
 
 def centred(size: int, stride: int = 1) -> Geometry:
-    """For an odd, square kernel on images, which are padded by `size // 2` all round."""
+    """The geometry of an odd, square kernel on images that are padded by `size // 2` all round."""
     return Geometry((stride,) * 2, ((size // 2,) * 2,) * 2, (1, 1))
 
 

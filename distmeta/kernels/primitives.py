@@ -51,5 +51,5 @@ def multilinear(
 
 
 def with_axis_first(x: jax.Array, axis: int | None, size: int) -> jax.Array:
-    """For a batch rule. An array without a batch axis gets one."""
+    """Moves the batch axis to the front. An array without one gets one."""
     return jnp.broadcast_to(x, (size, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)

@@ -75,7 +75,7 @@ def _along(length: int, side: int, padding: tuple[int, int]) -> tuple[np.ndarray
 
 @functools.cache
 def _mixers(height: int, width: int, side: int, padding: Padding) -> list[tuple[Mixer, Mixer]]:
-    """For the input and for the output: the transform of the rows, then that of the columns."""
+    """The input's and the output's transforms, each that of the rows and then of the columns."""
 
     def pair(rows: np.ndarray, columns: np.ndarray) -> tuple[Mixer, Mixer]:
         first, second = (sparse.csr_array(x.reshape(-1, x.shape[2])) for x in (rows, columns))

@@ -17,7 +17,7 @@ class MissingStream(Exception):
 
 
 def current_trace() -> Any:
-    """It differs within a transform, such as `nn.remat`, whose arrays must not be carried out."""
+    """Identifies the trace. Arrays must not be carried out of another, such as `nn.remat`'s."""
     return tracers.current_trace()
 
 

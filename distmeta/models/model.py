@@ -24,7 +24,7 @@ class Statistics(NamedTuple):
     real: jax.Array | None = None  # [examples]: False for padding, which never counts.
 
     def for_input(self, x: jax.Array, examples: int, layer: Path) -> "Statistics":
-        """The same for a layer whose rows may hold other axes too, such as time."""
+        """These statistics for a layer whose rows may hold other axes too, such as time."""
         rows, remainder = divmod(len(x) * (self.rows or examples), examples)
         if remainder or (self.real is not None and len(x) % examples):
             raise InputError(
@@ -34,7 +34,7 @@ class Statistics(NamedTuple):
         return Statistics(rows, self.running, real)
 
     def mask(self, x: jax.Array, given: jax.Array | None) -> jax.Array | None:
-        """For flax's batch norm, to which the model may have `given` a mask of its own."""
+        """The mask for flax's batch norm, to which the model may have `given` a mask of its own."""
         counted = self.real
         if self.rows is not None and self.rows < len(x):
             counted = (jnp.arange(len(x)) < self.rows) & (True if counted is None else counted)

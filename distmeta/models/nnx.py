@@ -91,7 +91,7 @@ class NNX:
         return graph, list(nnx.to_flat_state(state))
 
     def _copy(self, variables: State, conditions: Conditions) -> Any:
-        """With these variables and fresh randomness, and with layers that report their calls."""
+        """A copy with these variables, fresh randomness, and layers that report their calls."""
         (graph, template), filled = self._template, []
         for number, (path, old) in enumerate(template):
             like = _value(old)
@@ -138,7 +138,7 @@ def _watched(kind: Any) -> type:
 
 
 def _collections(module: nnx.Module) -> State:
-    """Its variables as nested dicts, as linen has them."""
+    """The module's variables as nested dicts, as linen has them."""
     flat = nnx.to_flat_state(nnx.state(module))
     return unflatten_dict({(_collection(x), *map(str, path)): _value(x) for path, x in flat})
 

@@ -26,7 +26,7 @@ class Line(NamedTuple):
 
 
 def curve(group: int, points: Sequence[Point], every: int, label: str | None = None) -> Line:
-    """Of a score at each inner step."""
+    """The line of a score at each inner step."""
     means, spreads = ([point[part] for point in points] for part in ("mean", "ci95"))
     return Line(group, range(0, every * len(points), every), means, spreads, label)
 

@@ -59,7 +59,7 @@ class Evaluator:
         return jax.tree.map(lambda *x: np.concatenate(x, dtype=np.float64)[:episodes], *batches)
 
     def first_episode(self, meta: Meta, split: str, episodes: int) -> Scores:
-        """By the program that scores so many, which is then compiled only once."""
+        """Scores one episode by the program for so many, which is then compiled only once."""
         feed, seed = self._plan.feed, self._plan.experiment.data.seed
         shared, key = (meta, feed.resident(split)), addressed_key(np.uint32(seed), split)
         slots, score = self._program(shared, key, split, episodes)
@@ -126,7 +126,7 @@ class Evaluator:
 
 
 def metric_names(plan: Plan) -> list[str]:
-    """Those of validation, found without compiling it."""
+    """The names of validation's metrics, found without compiling it."""
     experiment = plan.experiment
     task = with_resident(one_task(experiment, "val"), experiment.data.resident("val"))
     evaluate, key = experiment.learner.evaluate, jax.eval_shape(jax.random.key, 0)
@@ -155,7 +155,7 @@ def by_source(data: Source, split: str, scores: Scores) -> dict[str, np.ndarray]
 
 
 def mean_scores(data: Source, split: str, scores: Scores) -> dict[str, float]:
-    """For the log, where the parts of a mixture appear as "part/metric"."""
+    """The means for the log, where the parts of a mixture appear as "part/metric"."""
     parts, last = by_source(data, split, scores).items(), final(scores).items()
     named = {f"{part}/{name}": x[own] for part, own in parts for name, x in last}
     return {name: float(np.mean(x)) for name, x in (final(scores) | named).items()}

@@ -50,7 +50,7 @@ class Feed:
         return jax.tree.map(lambda x: np.concatenate([x] * times), self.draw(addresses))
 
     def build(self, sent: PyTree, resident: Resident) -> PyTree:
-        """Of `[tasks, ...]`, within a compiled program."""
+        """Builds `[tasks, ...]` from what was sent, within a compiled program."""
         if not isinstance(sample := self.data.sample, Indexed):
             return sent
         with jax.named_scope("build_episodes"):

@@ -45,7 +45,7 @@ class Step(NamedTuple):
         return bool(re.search(r"[<x]b?f16>", self.lowered.as_text()))
 
     def flops(self) -> dict[str, int]:
-        """Of each objective's outer step, over all devices and without the padding."""
+        """The arithmetic of each objective's outer step, over all devices and without padding."""
         counts = arithmetic(self.plan, self.lowered)
         return {
             name: counts[name]["flops"] * slots.tasks // (slots.chunks * slots.width)
@@ -56,7 +56,7 @@ class Step(NamedTuple):
 def compiled(
     plan: Plan, lowered: jax.stages.Lowered | None = None, options: dict | None = None
 ) -> Step:
-    """In the plan's forms, and with its chunks narrowed if need be, unless they are pinned."""
+    """Compiles the step in the plan's forms, narrowing its chunks if need be and allowed."""
 
     @functools.cache
     def at(width: int) -> tuple[Plan, jax.stages.Lowered]:

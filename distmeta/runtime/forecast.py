@@ -24,7 +24,7 @@ class Forecast(NamedTuple):
 
 
 def forecast(experiment: Experiment, chips: Chips | None, count: int | None = None) -> Forecast:
-    """For those chips, or else for the first `count` devices at hand.
+    """A step's costs on those chips, or else on the first `count` devices at hand.
 
     Without the chips' compiler, the CPU's compiles their code path, on as many CPU devices.
     """

@@ -91,7 +91,7 @@ class Clock:
         return receive
 
     def stop_if_asked(self) -> None:
-        """For work before the first step, when there is nothing to save."""
+        """Honours a stop before the first step, when there is nothing to save."""
         if self.pulse().stop:
             raise Preempted("Stopped before training. Run it again to go on.")
 

@@ -17,7 +17,7 @@ class Sized(NamedTuple):
 
 
 def usable_bytes() -> int:
-    """Of one device of this host. Those of a CPU share the host's memory."""
+    """The memory of one device of this host. Those of a CPU share the host's memory."""
     if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
         return limit
     return host_bytes() // jax.local_device_count()

@@ -78,7 +78,7 @@ class Plan:
 
     @property
     def width(self) -> int:
-        """Of the widest chunk."""
+        """The number of tasks in the widest chunk."""
         return max(slots.width for slots in self.slots.values())
 
     @property
@@ -111,7 +111,7 @@ class Plan:
         return {"xla_gpu_deterministic_ops": True} if applies else {}
 
     def changed(self, forms: Forms | None = None, width: int | None = None) -> "Plan":
-        """With other forms, or chunks of that width at most, unless the experiment pins them."""
+        """This plan with other forms, or chunks no wider, unless the experiment pins them."""
         experiment = self.experiment
         forms = self.target.forms | (forms or Forms()) | experiment.forms
         feed, slots = self.feed, self.slots
@@ -123,7 +123,7 @@ class Plan:
         return dataclasses.replace(self, target=target, feed=feed, slots=slots)
 
     def as_recorded(self, topology: Mapping[str, Any] | None) -> "Plan | None":
-        """With the choices of an earlier `topology`, if that was on the same devices."""
+        """This plan with the choices of an earlier `topology`, if that was on the same devices."""
         same = "hosts", "device", "mesh", "target"
         if not topology or any(topology.get(name) != self.topology[name] for name in same):
             return None
@@ -266,7 +266,7 @@ def make_plan(
     devices: Sequence[jax.Device] | None = None,
     usable_bytes: int | None = None,
 ) -> Plan:
-    """For the devices at hand, or for others with so much memory each.
+    """Plans for the devices at hand, or for others with so much memory each.
 
     All hosts must call this together. Its one collective comes before anything that can fail.
     """

@@ -37,7 +37,7 @@ class Slots:
         return np.minimum(np.arange(self.total), self.tasks - 1)
 
     def local_indices(self) -> np.ndarray:
-        """The same, for the slots on this host's devices."""
+        """The global task index in each slot on this host's devices."""
         here = [
             any(d.process_index == jax.process_index() for d in row) for row in self.mesh.devices
         ]

@@ -28,7 +28,7 @@ def class_columns(outputs: PyTree, classes: np.ndarray) -> pl.DataFrame:
 
 
 def target_columns(outputs: PyTree, y: PyTree = None) -> pl.DataFrame:
-    """For targets like `y`: a column for each value, or two for each token, pixel or label."""
+    """Answers like the targets `y`: a column for each value, or two for each token or label."""
     arrays, targets = {}, named_leaves(y)
     for name, x in named_leaves(outputs).items():
         kind = kind_of(x, targets.get(name))

@@ -170,7 +170,7 @@ class Adapted:
 
 
 def _unused(name: str, columns: list[str]) -> str:
-    """For a column of the queries that has the name of an answer."""
+    """A new name for a column of the queries that has the name of an answer."""
     return _unused(f"query_{name}", columns) if name in columns else name
 
 

@@ -25,7 +25,7 @@ _BLOCK = 4096  # The least that a file takes on a disk.
 
 
 class Checkpoints:
-    """With `keep=None` the folder is only read."""
+    """A run's folder of checkpoints. With `keep=None` it is only read."""
 
     def __init__(self, run_directory: epath.Path, keep: int | None = None):
         self._folder = run_directory / "checkpoints"
@@ -38,7 +38,7 @@ class Checkpoints:
         return self._first_intact(self._steps()[::-1] if hosts.is_leader() else [])
 
     def best(self) -> tuple[int, Saved] | None:
-        """The same by validation score. Those without a score come last, newest first."""
+        """The intact checkpoint that validated best. Unscored ones come last, newest first."""
         return self._first_intact(_ranked(self._scores()) if hosts.is_leader() else [])
 
     def save(self, step: int, saved: Saved) -> None:
@@ -175,7 +175,7 @@ class Checkpoints:
         )
 
     def _scores(self) -> dict[int, float | None]:
-        """By step: minus infinity if it was never validated, and None if its score is damaged."""
+        """Each step's score: minus infinity if it was never validated, and None if damaged."""
         scores: dict[int, float | None] = {}
         for step in self._steps():
             try:

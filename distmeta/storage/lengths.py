@@ -9,12 +9,12 @@ MACRO = "EARLIER_STEPS"
 
 
 def schedule_steps(attempts: Sequence[Mapping[str, Any]], number: int) -> int:
-    """Of one attempt. In the first release, schedules kept their first length."""
+    """The schedules' length in one attempt. In the first release, they kept their first."""
     return attempts[number].get("schedule_steps", attempts[0]["steps"])
 
 
 def taken(attempts: Sequence[Mapping[str, Any]], step: int) -> Phases:
-    """Those that led to the checkpoint of `step`. What was trained and then lost is left out."""
+    """The phases that led to the checkpoint of `step`. Any that were lost are left out."""
     phases: Phases = []
     for number in reversed(range(len(attempts))):
         if (start := attempts[number]["from_step"]) < step:

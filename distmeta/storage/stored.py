@@ -83,7 +83,7 @@ def _place(path: Path) -> str:
 
 
 def file_digests(export: epath.Path) -> dict[str, str]:
-    """Of an export's config and code."""
+    """The digests of an export's config and code."""
     code = files_below(export / "code") if (export / "code").is_dir() else []
     files = [export / CONFIG, *(file for file in code if file.suffix == ".py")]
     return {

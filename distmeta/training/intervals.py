@@ -63,7 +63,7 @@ def _pairs(drawn: np.ndarray) -> np.ndarray:
 
 
 def _resampled_quantile(effects: np.ndarray) -> float:
-    """Of |t|, by the bootstrap. Errors are skewed, and Student's then covers far less than 95%."""
+    """The bootstrap's quantile of |t|. Student's covers far less than 95% of skewed errors."""
     if (count := len(effects)) > _FEW:
         return 0.0
     shares = _shares(count)

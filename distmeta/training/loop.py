@@ -65,7 +65,7 @@ def train_phase(
     recipe: Recipe,
     continue_from: epath.PathLike | None,
 ) -> results.Run | None:
-    """The same, but stops with no result where the recipe's schedules change their length."""
+    """As `meta_train`, but it stops with no result where the schedules change their length."""
     path = resolve(workdir)
     end, length = recipe.phases[0] if recipe.phases else (experiment.steps, experiment.steps)
     with contextlib.ExitStack() as stack:

@@ -39,7 +39,7 @@ _COUNTERS = "count", "step", "gradient_step"
 
 
 class Prober:
-    """All hosts use it together."""
+    """Takes a run's probe. All hosts use it together."""
 
     def __init__(self, plan: Plan, program: jax.stages.Compiled, evaluator: Evaluator):
         self._plan, self._program, self._evaluator = plan, program, evaluator
@@ -95,7 +95,7 @@ class Prober:
 
 
 def _data(plan: Plan) -> dict[str, float | None]:
-    """Of a source with no digest: some tasks of each split, and all that they share."""
+    """The probe of a source with no digest: some tasks of each split, and all that they share."""
     data, arrays = plan.experiment.data, {}
     if data.digest is not None:
         return {}
@@ -111,7 +111,7 @@ def _data(plan: Plan) -> dict[str, float | None]:
     arrays["resident"] = {split: data.resident(split) for split in ("train", "val", "test")}
 
     def summary(x: np.ndarray) -> float:
-        """It moves with any one value, and with their order, but hardly with their rounding."""
+        """A number that moves with any one value and with their order, but hardly with rounding."""
         x = np.nan_to_num(np.ravel(x).astype(float))
         return 3 * np.linalg.norm(x) + x @ np.cos(np.arange(len(x)) ** 2 % 65521)
 

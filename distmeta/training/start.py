@@ -64,7 +64,7 @@ def origin_of(path: epath.Path, continue_from: epath.PathLike | None) -> epath.P
 def planned(
     experiment: Experiment, path: epath.Path, continue_from: epath.PathLike | None
 ) -> Origin:
-    """All hosts call this together."""
+    """Plans the run, and finds what it starts from. All hosts call this together."""
     with hosts.together():
         if run := origin_of(path, continue_from):
             experiment = earlier_run.read_as_in(run, experiment)

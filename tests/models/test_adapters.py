@@ -227,7 +227,7 @@ class Stateful(nn.Module):
         return zoo.random_features(self, nn.BatchNorm()(normed(x, update_stats=train)))
 
 
-@pytest.mark.parametrize("name", ["maml", "protonet", "reptile", "maml_plus_plus"])
+@pytest.mark.parametrize("name", ["maml", "anil", "protonet", "reptile", "maml_plus_plus"])
 def test_a_models_state_moves_once_an_outer_step_and_its_constants_never(name):
     learner, meta = checked(getattr(distmeta, name)(Stateful()))
     objective = learner.objectives["train"]

@@ -34,7 +34,7 @@ class Arrays(NamedTuple):
 def read_arrays(
     data: Any, targets: Any = None, labelled: bool = True, padded: bool = False
 ) -> Arrays:
-    """From the path of an `.npz` file, or from the inputs and targets themselves.
+    """Reads and checks examples, given the path of an `.npz` file or the arrays themselves.
 
     Args:
       padded: Let NaN pass, for `ArrayFormat.windows` to judge.

@@ -114,7 +114,7 @@ def class_episodes(
         turns = (orientations * addresses.uniform("turns", ways)).astype(np.int32)
 
         def shuffled(name: str, part: tuple) -> tuple[np.ndarray, tuple]:
-            """In the order of their labels, a model could tell the rows by their places."""
+            """Shuffles the rows. In the order of their labels, a model could go by their places."""
             order = addresses.uniform(f"{name} order", part[0].shape[1]).argsort()
             augmentation = sampling.augmentation if addresses.training else Augmentation()
             drawn = part, augmentation.draw(addresses, name, order.shape[1])

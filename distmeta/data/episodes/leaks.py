@@ -24,7 +24,7 @@ def used_in(data: Source) -> Used:
 
 
 def recorded(record: Mapping[str, Any]) -> Used:
-    """In a run's `data.json`, or in an export. The first release listed only a run's own."""
+    """What a run or an export says its weights have met. Version 0.1.0 listed only its own."""
     return record["used"] if "used" in record else _of(_ANY_KIND, record.get("members"))
 
 

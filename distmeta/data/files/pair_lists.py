@@ -24,7 +24,7 @@ class Lines(NamedTuple):
         return self.frame["cells"].list.first().str.contains("^[#%]")
 
     def without_comments(self, nodes: pl.Series) -> "Lines":
-        """Less the marked lines that do not begin with one of these nodes."""
+        """The lines, less the marked ones that do not begin with one of these nodes."""
         keep = ~self.marked | self.column(0).is_in(nodes.implode())
         if count := self.comments + (~keep).sum():
             log.info("Lines of %s that are comments: %d.", self.name, count)

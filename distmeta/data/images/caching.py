@@ -39,7 +39,7 @@ class Decoded(NamedTuple):
     digest: str = ""  # The same on every machine.
 
     def whole(self, name_of: Callable[[int], object]) -> tuple[np.ndarray, str]:
-        """For a published set, which must not lose an image."""
+        """The images of a published set, which must not lose one."""
         for row, fault in self.faults.items():
             raise InputError(f"{name_of(row)} is not a readable image ({fault}). Get it again.")
         return self.inputs, self.digest

@@ -47,7 +47,7 @@ class Decoding(NamedTuple):
 
 
 def is_image(file: File) -> bool:
-    """By its suffix, or by its content if it has none."""
+    """Tells an image by its suffix, or by its content if it has none."""
     if file.suffix:
         return file.suffix in SUFFIXES
     with contextlib.suppress(OSError, InputError, Image.DecompressionBombError):
@@ -73,7 +73,7 @@ def decode(encoded: bytes, decoding: Decoding) -> np.ndarray:
 
 
 def prepared(image: Image.Image, decoding: Decoding) -> np.ndarray:
-    """The same, for an image that is open and upright."""
+    """The model's pixels for an image that is open and upright."""
     if depth.is_deep_grey(image):
         image = depth.eight_bit(np.asarray(image), decoding.levels)
     if image.has_transparency_data:
@@ -84,7 +84,7 @@ def prepared(image: Image.Image, decoding: Decoding) -> np.ndarray:
 
 
 def extent(encoded: bytes) -> depth.Extent | None:
-    """Of an image with more than 8 bits a channel. Of any other, only the header is read."""
+    """The range of an image of over 8 bits a channel. Of any other, only the header is read."""
     with _reading(encoded):
         image = _opened(encoded)
         if image is not None and depth.is_deep_grey(image):

@@ -16,7 +16,7 @@ ClassLevel = Literal["last", "parent", "path"]
 def family_rule(
     labels: Collection[str], level: ClassLevel | None, ways: int
 ) -> Callable[[str], str]:
-    """For folders like 2029/cat and 2030/cat, whatever their words mean.
+    """Groups folders like 2029/cat and 2030/cat, whatever their words mean.
 
     They stay two classes, as they may be two alphabets' first letters. But they go into one split
     and never into one episode, which is right in either case.

@@ -64,7 +64,7 @@ def matrix_source(
     place: Callable[[np.ndarray, np.ndarray | float], np.ndarray] | None = None,
     columns: Mapping[str, np.ndarray] | None = None,
 ) -> Source:
-    """Of a `[states, columns]` matrix for each split. Those that are missing use "train".
+    """The source of a `[states, columns]` matrix for each split. Missing ones use "train".
 
     Args:
       place: From rows and pairs of uniform numbers to a point in each of those states.

@@ -45,7 +45,7 @@ def table_baselines(
         return lambda penalty: fit(penalty)(tasks.query_x)
 
     def pooled_models(expand: Predict, rows: np.ndarray) -> Iterator[Predict]:
-        """Of the expanded inputs: fitted to the rows, and to how they differ within each task."""
+        """Ridge models of the expanded rows, and of how they differ within each task."""
         features, targets = expand(x[rows]), vectors(y[rows])
         yield from map(ridge_path(features, targets), _PENALTIES)
         if not classes:

@@ -50,7 +50,7 @@ def kind_of(sheet: Sheet, name: str) -> Kind:
 
 
 def holds_times(sheet: Sheet, name: str, any_form: bool = False) -> bool:
-    """With `any_form`, also if they are written as numbers, or in a way that cannot be read."""
+    """Whether cells are dates. With `any_form`, also if written as numbers, or unreadably."""
     column = sheet.column(name)
     if any_form and (column.dtype.is_integer() or column.dtype == pl.String):
         sample = _sample(column).cast(pl.String)
@@ -175,7 +175,7 @@ def _days(sheet: Sheet, name: str) -> pl.Series:
 
 
 def _times(cells: pl.Series, year_last: str) -> pl.Series:
-    """In one form for all, since polars would take its format from the first cell."""
+    """Writes all dates in one form, since polars would take its format from the first cell."""
     if not cells.str.contains(r"^\d{4}-\d\d-\d\d").all():
         cells = (
             cells.str.replace(_MONTH, "${1}-01")

@@ -41,7 +41,7 @@ class Column(NamedTuple):
         return cells.values(sheet, self.name, "number", decimal)
 
     def encoded(self, targets: np.ndarray) -> np.ndarray:
-        """Those targets as a learner sees them."""
+        """This column's values as the targets that a learner sees."""
         if self.kind != "text":
             return ((targets - self.mean) / self.scale).astype(np.float32)
         codes = _codes(pl.Series(targets, dtype=pl.String), self.categories)

@@ -11,7 +11,6 @@ from distmeta.core.episode import (
     is_mask,
     queries_of,
     support_of,
-    with_examples,
 )
 from distmeta.core.errors import InputError
 from distmeta.core.scoring import Evaluate
@@ -32,8 +31,8 @@ def check_task(method: MethodParts, evaluate: Evaluate, task: Episode) -> None:
     if not isinstance(task, Episode):
         raise InputError(f"{method.name} needs a source of episodes, with a support and queries.")
     network, has_labels, is_padded = method.network, method.has_labels(task), False
-    parts = [padding.without_void(x(task), network.void_label) for x in (support_of, queries_of)]
-    for part in parts:
+    task = padding.without_void(task, network.void_label)
+    for part in (support_of(task), queries_of(task)):
         check_examples(method, part, task.classes)
         real = padding.real_targets(part, has_labels)
         is_padded |= is_mask(part.mask) or not real.all()
@@ -45,7 +44,6 @@ def check_task(method: MethodParts, evaluate: Evaluate, task: Episode) -> None:
     if is_padded and (network.metrics or not is_shipped(*code)):
         meta = jax.jit(lambda: method.first_meta(jax.random.key(0), task, learn_offset=True))()
         tolerance = 2e-3 if network.dtype == "float32" else 5e-2
-        task = with_examples(task, *parts)
         padding.check_ignores_padding(evaluate, meta, task, has_labels, tolerance)
 
 

@@ -72,9 +72,7 @@ class Method(MethodParts):
             protocol="transductive" if network.transductive else "inductive",
             learned=self.learned,
             prediction=prediction_of(self),
-            transfer=Transfer(
-                lambda x: model_state.packed(network, (), self.split(Meta((), x))[1])
-            ),
+            transfer=Transfer(functools.partial(model_state.of_the_model, network)),
             settings=settings,
         )
 
@@ -86,8 +84,9 @@ class Method(MethodParts):
     def _objective(self, outer: OuterStep) -> Objective:
         def contribute(meta: Meta, carry: PyTree, task: Episode, key: jax.Array) -> tuple:
             problem, new_state = self.problem(meta, task, key, training=True)
-            value, outcome = outer.contribute(self.split(meta)[0], problem)
-            change = model_state.change(problem.state, new_state())
+            own, state = self.split(meta)
+            value, outcome = outer.contribute(own, problem)
+            change = model_state.change(state, new_state())
             return value, outcome._replace(statistics=(outcome.statistics, change))
 
         def update_shared(shared: PyTree, means: tuple[PyTree, State]) -> PyTree:

@@ -30,6 +30,11 @@ def unpacked(network: Network, shared: PyTree) -> Shared:
     return Shared(shared, {})
 
 
+def of_the_model(network: Network, shared: PyTree) -> PyTree:
+    """`shared` without the method's own part."""
+    return packed(network, (), unpacked(network, shared).model)
+
+
 def change(old: State, new: State) -> State:
     """Tasks' changes are averaged, and not their values, so that a constant keeps every bit."""
     return jax.tree.map(lambda a, b: jnp.where(a == b, 0, b - jnp.float32(a)), old, new)

@@ -29,18 +29,21 @@ from distmeta.core.trees import PyTree
 from distmeta.learners.supervised.measures import may_be_padded
 
 
-def without_void(examples: Examples, void_label: int | None) -> Examples:
-    """With -1 in place of that label. It keeps NumPy arrays in NumPy."""
-    if void_label is None:
-        return examples
+def without_void(task: Episode, void_label: int | None) -> Episode:
+    """The task with -1 in place of that label. It keeps NumPy arrays in NumPy."""
 
     def relabelled(y: Any) -> Any:
         if not is_whole(y):
             return y
         return y.__array_namespace__().where(y == void_label, -1, y.astype(np.int32))
 
-    mask = examples.mask if is_mask(examples.mask) else None
-    return Examples(examples.x, jax.tree.map(relabelled, examples.y), mask)
+    def part(examples: Examples) -> Examples:
+        mask = examples.mask if is_mask(examples.mask) else None  # It may now be padded.
+        return Examples(examples.x, jax.tree.map(relabelled, examples.y), mask)
+
+    if void_label is None:
+        return task
+    return with_examples(task, part(support_of(task)), part(queries_of(task)))
 
 
 def harmless(examples: Examples, has_labels: bool) -> Examples:
@@ -72,12 +75,18 @@ def check_ignores_padding(
     """Scores a task without its padded rows, and with as many more as it has real ones."""
 
     def variant(is_padded: bool, examples: Examples) -> Examples:
-        rows = np.flatnonzero(real_rows(real_targets(examples, has_labels)))
+        real = real_targets(examples, has_labels)
+        rows = np.flatnonzero(real_rows(real))
         x, y, mask = take(examples, np.tile(rows, 1 + is_padded))
         if not is_padded:
-            is_whole = not is_mask(mask) or mask.all()
-            return Examples(x, y, UNPADDED if is_whole and np.ndim(real) == 1 else mask)
-        (mask if is_mask(mask) else y)[len(rows) :] = False if is_mask(mask) else void
+            return Examples(x, y, UNPADDED if real.ndim == 1 else mask)
+        if is_mask(mask):
+            mask[len(rows) :] = False
+        elif has_labels and mask is None:
+            y = y.astype(np.int32)
+            y[len(rows) :] = min(examples.y.min(), -1)  # The user's own mark, if there is one.
+        else:  # Only the other set can be padded.
+            x, y = take(examples[:2], rows)
         return Examples(x, y, mask)
 
     def scores(is_padded: bool, *seeds: int) -> list[PyTree]:
@@ -90,8 +99,6 @@ def check_ignores_padding(
         ]
 
     task = task._replace(classes=jax.tree.map(abs, task.classes))  # Both must use the same ways.
-    real = real_targets(support_of(task), has_labels)
-    void = min(task.support_y.min(), task.query_y.min(), -1) if has_labels else None
     with jax.default_matmul_precision("highest"):
         (padded,), bare = scores(True, 0), scores(False, *range(8))
     for name, found in padded.items():

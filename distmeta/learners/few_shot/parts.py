@@ -18,7 +18,7 @@ from distmeta.core.meta import Meta
 from distmeta.core.targets import has_ways, is_whole, kind_of
 from distmeta.core.trees import PyTree
 from distmeta.learners.few_shot import model_state, offsets, padding
-from distmeta.learners.few_shot.embedding import embedded
+from distmeta.learners.few_shot.embedding import on_features, on_the_head
 from distmeta.learners.few_shot.problem import (
     Answer,
     FewShotProblem,
@@ -78,32 +78,30 @@ class MethodParts:
         self, meta: Meta, task: Episode, key: jax.Array, training: bool
     ) -> tuple[FewShotProblem, Callable[[], State]]:
         """The task as `fit` sees it, and a way to get the model's state after this task."""
-        problem, headless = (
-            self.problem_on_inputs(meta, task, key, training),
-            self.is_headless(task.support_y),
-        )
-        whole = dataclasses.replace(problem, weights=self.model_weights(meta))
-        body = functools.cache(lambda: whole.episode_pass(headless or self.embeds))
+        problem = self.problem_on_inputs(meta, task, key, training)
+        fit_key, body_key = jax.random.split(key) if self.embeds else (key, key)
+        whole = dataclasses.replace(problem, weights=self.model_weights(meta), key=body_key)
+        headless = self.embeds or self.is_headless(task.support_y)
+        body = functools.cache(lambda: whole.episode_pass(headless))
         if self.embeds:
-            key, body_key = jax.random.split(key)
-            whole = dataclasses.replace(whole, key=body_key)
-            problem = embedded(dataclasses.replace(problem, key=key), body(), self.own_head)
+            problem = dataclasses.replace(problem, key=fit_key)
+            has_head = self.own_head or self.apply is not None
+            problem = (on_features if has_head else on_the_head)(problem, body())
         if self.apply is not None:
             problem = _answering_by(self.apply, problem)
         if self.has_offset(task):
             real = problem.real(problem.support)
             rows = count(task.support_y) if real is None else real.sum()
             problem = dataclasses.replace(problem, share=offsets.share(meta.params, rows))
-        return problem, lambda: body().state if problem.state else {}
+        return problem, lambda: body().state if whole.state else {}
 
     def problem_on_inputs(
         self, meta: Meta, task: Episode, key: jax.Array, training: bool
     ) -> FewShotProblem:
         network, has_labels = self.network, self.has_labels(task)
-        parts = (
-            padding.without_void(x(task), network.void_label) for x in (support_of, queries_of)
-        )
-        task = with_examples(task, *(padding.harmless(part, has_labels) for part in parts))
+        task = padding.without_void(task, network.void_label)
+        parts = (padding.harmless(part(task), has_labels) for part in (support_of, queries_of))
+        task = with_examples(task, *parts)
         ways = len(task.classes) if has_ways(task.support_y) and task.classes is not None else None
         still, state = network.layout(task.support_x).roles.still, self.split(meta)[1]
         weights = meta.params["model"]
@@ -119,14 +117,15 @@ class MethodParts:
         return Meta(meta.params, own), state
 
     def is_headless(self, y: PyTree) -> bool:
+        """Whether the model's own head is left out, for targets like `y`."""
         return self.own_head and (self.embeds or has_ways(y))
 
     def has_labels(self, task: Episode) -> bool:
+        """Whether the targets are one array of classes, in which a negative one marks padding."""
         if self.is_headless(task.support_y):
             return has_ways(task.support_y)
-        return (
-            kind_of(self.network.layout(task.support_x).first.outputs, task.support_y) == "classes"
-        )
+        outputs = self.network.layout(task.support_x).first.outputs
+        return kind_of(outputs, task.support_y) == "classes"
 
     def has_offset(self, task: Episode) -> bool:
         return self.network.task_offset and not is_whole(task.support_y)

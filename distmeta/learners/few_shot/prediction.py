@@ -67,7 +67,7 @@ def prediction_of(method: MethodParts) -> Prediction:
 def _as_episode(
     method: MethodParts, x: PyTree, y: PyTree, ways: int | None = None, mask: Any = None
 ) -> Episode:
-    """With `ways` and a `mask`, those of the ways that the labels do not reach are left out."""
+    """A checked support set as an episode. With a `mask`, `ways` beyond its labels are unused."""
     x, classes = _as_arrays(x), np.arange(ways) if ways else None
     if any(
         isinstance(a, jax.core.Tracer) for a in jax.tree.leaves(y)
@@ -77,7 +77,7 @@ def _as_episode(
     check_examples_match("support", support)
     if not count(support.y):
         raise InputError("The support set needs one example at least.")
-    support = padding.without_void(support, method.network.void_label)
+    support = support_of(padding.without_void(_alone(support, None), method.network.void_label))
     if has_ways(support.y):
         largest = support.y[... if mask is None else support.mask].max()
         classes = np.arange(ways or largest + 1)

@@ -125,7 +125,7 @@ class FewShotProblem:
         return loss if penalty is None else loss + penalty
 
     def mean_loss(self, outputs: PyTree, examples: Examples) -> jax.Array:
-        """Of outputs for some of the support set."""
+        """The mean loss of outputs for some of the support set."""
         if self.share is not None:
             outputs += offsets.offset(self.share, outputs, examples.y, self.real(examples))
         return self.network.mean_loss(outputs, examples.y, examples.mask)
@@ -139,7 +139,7 @@ class FewShotProblem:
         return Answer(outputs, self.body_penalty if penalty is None else penalty)
 
     def scores(self, weights: PyTree) -> Metrics:
-        """Of the queries. The model's `penalty`, if it has one, is not part of the `loss`."""
+        """The queries' metrics. The model's `penalty`, if it has one, is not part of the `loss`."""
         (outputs, penalty), task = self.query_answer(weights), self.task
         scores = self.network.scores(outputs, task.query_y, task.query_mask, task.units)
         return scores if penalty is None else scores | {"penalty": penalty}
@@ -147,7 +147,7 @@ class FewShotProblem:
     def run(
         self, weights: PyTree, examples: Examples, key: jax.Array, support: Examples | None = None
     ) -> Answer:
-        """For queries, pass the `support`, from which batch norm may take its statistics."""
+        """Runs the fitted model. With queries, pass the `support` for batch norm's statistics."""
         weights = self.held(weights)
         if self.answer is not None:
             outputs, penalty = self.answer(weights, examples.x, key)
@@ -168,7 +168,7 @@ class FewShotProblem:
         return Answer(outputs, penalty)
 
     def features(self, params: PyTree) -> PyTree:
-        """The support set's."""
+        """The support set's features under these weights."""
         return self._through_network(params, self.support, self.key_of(0), None, True).outputs
 
     def _through_network(

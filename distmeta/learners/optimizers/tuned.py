@@ -22,7 +22,7 @@ _REFINEMENTS = (1 / 2, 1 / 4, 1 / 8)
 
 @dataclasses.dataclass(frozen=True)
 class _AnyOfThem(OptimizerNetwork):
-    """Its weights are a place in `NAMES` and a rate. So all can share a program and minibatches."""
+    """Any of `NAMES`, picked by its weights, so that all can share a program and minibatches."""
 
     def init(self, key: jax.Array) -> PyTree:
         return 0, 0.0

@@ -29,7 +29,7 @@ def metatne(
     weight_penalty: Rate = 0.01,
     baselines: bool = True,
 ) -> Learner:
-    """Its objectives are "train", on episodes, and "structure", on edges. Its data is a `graph`.
+    """Learns from a `graph`, by the objectives "train", on episodes, and "structure", on edges.
 
     Args:
       features: Of a node's embedding.
@@ -132,7 +132,7 @@ def odds(
 
 
 def scored(log_odds: jax.Array, answers: jax.Array) -> Metrics:
-    """Of one episode. A tie counts half towards the AUC, and a precision of no guesses is 0."""
+    """One episode's metrics. A tie counts half in the AUC, and the precision of no guess is 0."""
     has, guessed = answers == 1, log_odds > 0
     order = (1 + jnp.sign(log_odds[:, None] - log_odds)) / 2
     right = jnp.sum(has & guessed)

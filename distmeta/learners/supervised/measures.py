@@ -59,7 +59,7 @@ def may_be_padded(mask: Any) -> bool:
 
 
 def mean_of(measure: Measure, outputs: PyTree, y: PyTree, mask: Any) -> jax.Array:
-    """Of a user's function. One that averages by itself must give the mean over its examples."""
+    """The mean of a user's function over the real targets, however finely it reports."""
     real, valid = mask if is_mask(mask) else None, y
     if may_be_padded(mask) and kind_of(outputs, y) == "classes":
         real, valid = y >= 0, jnp.maximum(y, 0)

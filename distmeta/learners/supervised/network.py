@@ -102,7 +102,7 @@ class Network:
     def statistics(
         self, rows: int | None = None, real: Any = None, updating: bool = False
     ) -> Statistics:
-        """For a batch that begins with so many rows of the support set."""
+        """Batch norm's statistics for a batch that begins with so many support rows."""
         if self.running_statistics:
             return Statistics(None, "update" if updating else "read", real)
         return Statistics(None if self.transductive else rows, "ignore", real)
@@ -142,7 +142,7 @@ class Network:
         return self.forward(params, {}, x, conditions).outputs
 
     def layout(self, x: PyTree) -> Layout:
-        """For inputs like `x`. It refuses a model whose needs cannot be met."""
+        """The layout for inputs like `x`. It refuses a model whose needs cannot be met."""
         leaves, structure = jax.tree.flatten(x)
         shapes = structure, tuple((leaf.shape[1:], jnp.result_type(leaf)) for leaf in leaves)
         if shapes not in self._layouts:

@@ -28,7 +28,7 @@ class Block(nn.Module):
         self.contract = nn.Dense(self.features, kernel_init=glorot)
 
     def __call__(self, sets: jax.Array, train: bool) -> jax.Array:
-        """Of `[sets, members, features]`."""
+        """Transforms `[sets, members, features]`."""
         q, k, v = self._projected(sets)
         weights = jax.nn.softmax(jnp.einsum("sihc,sjhc->shij", q, k))
         weights *= self._mask(weights.shape[1:], train)
@@ -79,7 +79,7 @@ class Block(nn.Module):
 
 
 class SetTransformer(nn.Module):
-    """It has no positions and no marker for the query, so the order of a set does not matter."""
+    """A transformer with no positions and no marker for the query, so order does not matter."""
 
     attention: Count = 256
     heads: Count = 4

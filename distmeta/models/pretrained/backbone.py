@@ -115,7 +115,7 @@ class Backbone:
             )
 
     def normalised(self, x: jax.Array) -> jax.Array:
-        """From pixels in [0, 1]."""
+        """The backbone's input, from pixels in [0, 1]."""
         mean, deviation = (jnp.asarray(values, x.dtype) for values in self._normalisation)
         return (x - mean) / deviation
 
@@ -141,7 +141,7 @@ class Backbone:
 
     @functools.cached_property
     def _config(self) -> dict[str, Any]:
-        """Those of timm and of transformers share no key that is read here."""
+        """All configs merged. Those of timm and of transformers share no key that is read."""
         config: dict[str, Any] = {}
         for name in self.files.keys() & CONFIGS:
             try:

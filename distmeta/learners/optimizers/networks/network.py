@@ -85,5 +85,5 @@ def new_layer(key: jax.Array, inputs: int, outputs: int) -> dict[str, jax.Array]
 
 
 def dense(layer: dict[str, jax.Array], x: jax.Array) -> jax.Array:
-    """Of `[features, coordinates]`. With the long axis last, all that follows is vectorised."""
+    """A layer on `[features, coordinates]`. With the long axis last, what follows is vectorised."""
     return layer["kernel"].T @ x + layer["bias"][:, None]

@@ -76,7 +76,7 @@ class _PerParameter(OptimizerNetwork):
 
 @dataclasses.dataclass(frozen=True)
 class PerParameterMLP(_PerParameter):
-    """It sees the gradient, the parameter and six momenta (Metz et al. 2019)."""
+    """An optimizer that sees the gradient, the parameter and six momenta (Metz et al. 2019)."""
 
     hidden: Sequence[Count] = (32, 32)
 
@@ -146,7 +146,7 @@ def _averaged(old: jax.Array, new: jax.Array, rates: jax.Array | np.ndarray) -> 
 
 
 def _first_layer(kernel: jax.Array, bias: jax.Array, features: Features) -> jax.Array:
-    """Of the features, each scaled to a mean square of 1 over its tensor.
+    """A layer on the features, each scaled to a mean square of 1 over its tensor.
 
     The scales go into the kernel, and a feature of rows or columns is never spread out.
     """

@@ -113,7 +113,7 @@ def normalised(
 
 
 def _quiet(layers: PyTree) -> PyTree:
-    """With a small head. A full-sized one moves all coordinates the same way, which can saturate
+    """Shrinks the head. A full-sized one moves all coordinates the same way, which can saturate
     a network so that no meta-gradient is left."""
     return layers | {"head": jax.tree.map(lambda w: 0.01 * w, layers["head"])}
 

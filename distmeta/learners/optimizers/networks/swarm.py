@@ -126,7 +126,7 @@ def mixed(own: jax.Array, x: jax.Array) -> jax.Array:
 
 
 def entropy_of_minimum(points: jax.Array, losses: jax.Array, draws: jax.Array) -> jax.Array:
-    """Of a Boltzmann distribution over the draws, under a kernel regression of the losses."""
+    """The entropy of a Boltzmann distribution over draws, under a kernel regression of losses."""
     count, dimensions = points.shape
     gram = jnp.exp(-_squared_distances(points, points) / 2) + _NOISE * jnp.eye(count)
     believed = jnp.exp(-_squared_distances(draws, points) / 2) @ solve(gram, losses)

@@ -101,6 +101,6 @@ def _normalised(x: jax.Array) -> jax.Array:
 
 
 def _statistics(w: jax.Array) -> jax.Array:
-    """Four of each column."""
+    """Four summary statistics of each column."""
     root_square, deviation = jnp.sqrt(jnp.mean(w**2, 0) + 1e-6), jnp.sqrt(w.var(0) + 1e-8)
     return jnp.column_stack([abs(w).mean(0), root_square, w.mean(0), deviation])

@@ -43,7 +43,7 @@ def unsupervised_rule(
     mixture: GaussianMixture = _MIXTURE,
     image_classes: Count = 10,
 ) -> Learner:
-    """Its tasks are the data's labelled images or, if a `problem_data` has none, the `mixture`.
+    """Learns the rule on the data's labelled images or, if it has none, on the `mixture`.
 
     Args:
       widths: Of the hidden layers of the network that the rule trains.
@@ -101,7 +101,7 @@ def unsupervised_rule(
         return found if count else jax.tree.map(lambda x: x[0], found)
 
     def pca(meta: Meta, task: WithResident, key: jax.Array) -> Metrics:
-        """From as many examples as the rule sees, if they fit, and with as many outputs."""
+        """Scores PCA on as many examples as the rule sees, if they fit, with as many outputs."""
         own = task_of(task, key)
         x = own.unlabelled(jax.random.fold_in(key, 3), min(batch * eval_steps, _PCA_EXAMPLES))
         axes = unbatched(lambda c: jnp.linalg.eigh(c)[1])(jnp.cov(x.T))[:, -rule.outputs :]

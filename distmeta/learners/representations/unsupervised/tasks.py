@@ -56,7 +56,7 @@ class GaussianMixture:
 
 
 def images(key: jax.Array, data: Labelled, classes: int) -> Task:
-    """With their pixels permuted. Half are for the rule, and a quarter for each labelled batch."""
+    """A task of pixel-permuted images: half for the rule, and a quarter for each labelled batch."""
     x, half = jnp.asarray(data.x).reshape(len(data.x), -1), len(data.y) // 2
     order = jax.random.permutation(key, x.shape[1])
 
