@@ -102,6 +102,55 @@ def test_it_trains_and_its_export_answers_as_the_learner_does(model, make, expec
     assert any(name.endswith("accuracy") for name in run.result["metrics"])
 
 
+def test_an_export_takes_a_vocabularys_labels_in_any_type_and_skips_the_void(tmp_path):
+    model, make, _ = CASES["the next token"]
+    learner = distmeta.maml(Network(model, void_label=255), InnerLoop(0.5))
+    _, opened = trained(learner, source(make), tmp_path)
+    x, y = np.arange(16, dtype=np.int32).reshape(4, 4), np.array([7, 9, 255, -100])
+    expected = opened.adapt(x[:2], y[:2]).predict(x)
+    for labels in (y, y.astype(float), y.astype(str)):
+        assert opened.adapt(x, labels).predict(x).equals(expected)
+
+
+def test_an_export_leaves_out_unused_ways_and_never_takes_padding_for_a_class(tmp_path):
+    def sample(at):
+        x = at.uniform("x", 4, 4).astype("f")
+        y, classes = (np.tile(row, (len(x), 1)) for row in ([0, 1, 0, -1], [0, 1, -1, -1]))
+        return Episode(x, y, x, y, classes)
+
+    learner = distmeta.maml(Network(nn.Dense(4), void_label=255), InnerLoop(0.5))
+    run, opened = trained(learner, distmeta.Source(name="mine", sample=sample), tmp_path)
+    x = np.random.default_rng(0).random((3, 4), "f")
+    found = opened.adapt(x, [11, 12, 255]).predict(x)["probability"].to_numpy()
+    adapted = (learner.adapt(run.meta, x[:2], y, ways=2) for y in ([0, 1], [1, 0]))
+    expected = [softmax(learner.predict(each, x), 1).max(1) for each in adapted]
+    assert any(np.allclose(found, each, atol=1e-5) for each in expected)
+    with pytest.raises(InputError, match="The label -1 could mark padding"):
+        opened.adapt(x, [11, 12, -1])
+
+
+def test_counts_under_a_users_loss_are_predicted_as_values(tmp_path):
+    network = Network(nn.Dense(1), loss=lambda rate, y: jnp.exp(rate[:, 0]) - y * rate[:, 0])
+    learner = distmeta.maml(network, InnerLoop(0.01))
+    run, opened = trained(learner, source(lambda u: (u, np.int32(9 * u[..., 0]))), tmp_path)
+    x = np.random.default_rng(0).random((3, 4), "f")
+    for y in ([0, 1, 0], [4, 0, 7]):
+        expected = learner.predict(learner.adapt(run.meta, x, y), x)
+        assert_close(opened.adapt(x, y).predict(x)["prediction"].to_numpy(), expected[:, 0], 1e-4)
+
+
+def test_nan_marks_a_missing_value_for_an_export_that_was_trained_with_masks(tmp_path):
+    def sample(at):
+        x = at.uniform("x", 4, 2).astype("f")
+        return Episode(x, 2 * x, x, 2 * x, support_mask=x > 0.1)
+
+    learner = distmeta.maml(nn.Dense(2), InnerLoop(0.5))
+    run, opened = trained(learner, distmeta.Source(name="mine", sample=sample), tmp_path)
+    x, real = np.random.default_rng(0).random((3, 2), "f"), np.arange(6).reshape(3, 2) != 2
+    found = opened.adapt(x, np.where(real, x, np.nan)).predict(x).drop("index").to_numpy()
+    assert_close(found, learner.predict(learner.adapt(run.meta, x, x, mask=real), x), 1e-4)
+
+
 def clusters(sampling, wrap=lambda x: x):
     rng, labels = np.random.default_rng(0), np.arange(40).repeat(12)
     inputs = 2 * rng.normal(size=(40, 6))[labels] + 0.2 * rng.normal(size=(480, 6))

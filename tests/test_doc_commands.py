@@ -52,6 +52,8 @@ def shrunk(words, request):
     """The arguments of a `distmeta` command, with what makes it short and keeps it offline."""
     words = [word.replace("~/", "").replace("cifar100", "things") for word in words]
     words = [word.replace("block_11", "block_1") for word in words]  # The tiny DINOv2 has two.
+    if "data/meta_dataset_sizes.gin" in words:
+        words += overrides(MIN_WAYS=2)
     if words[0] in ("train", "plan") and not words[1].endswith(".gin"):
         return words + shrinking(words[1], request, not {"--data", "data/glyphs.gin"} & {*words})
     if "data/mnist.gin" in words:

@@ -16,7 +16,7 @@ from flax import linen as nn
 import distmeta
 from distmeta.config import bindings, recipes
 from distmeta.config.load import load
-from tests import samples
+from tests import samples, toys
 from tools import reproduce
 
 ROOT = Path(__file__).parents[1]
@@ -67,6 +67,24 @@ def test_the_three_kinds_of_model_adapt():
         assert after < before
 
 
+def test_the_example_of_a_baseline_is_scored(tmp_path):
+    exec(blocks("docs/python.md", "py")[1], names := {"jnp": jax.numpy})
+    task = distmeta.Episode(*np.full((4, 1, 2, 1), 3, "f"))
+    data = distmeta.Source(
+        name="threes",
+        sample=lambda at: jax.tree.map(lambda x: x.repeat(len(at.indices), 0), task),
+        baselines=names["baselines"],
+    )
+    experiment = toys.experiment(learner=distmeta.maml(nn.Dense(1)), data=data, steps=1)
+    assert (
+        distmeta.meta_train(experiment, tmp_path).result["baselines"]["zero"]["loss"]["mean"] == 9
+    )
+
+
+def test_the_example_of_an_in_context_learner_runs(tmp_path):
+    assert np.isfinite(printed("methods", tmp_path)).all()
+
+
 def test_mypy_knows_the_public_names():
     program = "import distmeta\nreveal_type(distmeta.sinusoid())\ndistmeta.InnerLoop(steps='2')"
     found = subprocess.run(
@@ -80,7 +98,7 @@ def test_mypy_knows_the_public_names():
 
 
 def test_a_users_learner_works_from_python_and_from_gin(command, tmp_path, omniglot_path):
-    (tmp_path / "matching.py").write_text(*blocks("docs/python.md", "py"))
+    (tmp_path / "matching.py").write_text(blocks("docs/python.md", "py")[0])
     (tmp_path / "matching.gin").write_text(*blocks("docs/python.md", "gin"))
     files = "omniglot_protonet", "models/mlp.gin", tmp_path / "matching.gin"
     sizes = samples.overrides(STEPS=20, TRAIN_WAYS=5, EVAL_EPISODES=20)

@@ -70,6 +70,11 @@ def is_mask(mask: Any) -> bool:
     return bool(jax.tree.leaves(mask))
 
 
+def may_be_padded(mask: Any) -> bool:
+    """False only for `UNPADDED`. Without a mask, negative labels can still mark padding."""
+    return mask is None or is_mask(mask)
+
+
 def real_rows(mask: Any) -> Any:
     """`[examples]`, True where any part of an example is real. It is None if all are."""
     return mask.any(tuple(range(1, mask.ndim))) if is_mask(mask) else None

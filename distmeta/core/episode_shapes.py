@@ -48,6 +48,8 @@ def check_examples_match(name: str, examples: Examples) -> None:
 def episode_record(task: Episode) -> dict[str, Any]:
     """The episode's shapes as plain values for JSON. It holds none of the examples."""
     parts = {name: _written(x) for name, x in task._asdict().items() if jax.tree.leaves(x)}
+    if task.support_mask is None:  # Unlike `UNPADDED`, it lets negative labels mark padding.
+        parts["support_mask"] = None
     return {"episode": parts, "class_count": int(task.class_count or 0)}
 
 

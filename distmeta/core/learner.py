@@ -88,6 +88,8 @@ class Prediction:
       independent: No query's answer can depend on the others. If that is not known, it is tried.
       signature: `(meta, task) ->` a few numbers that tell this model from another with the same
         weights. It must use only the task's shapes.
+      void_label: A label that names no class.
+      own_loss: The loss is a user's, so a single output for a whole number need not be a logit.
     """
 
     kind: Literal["answers", "graph", "subspace", "rule", "optimizer"] = "answers"
@@ -96,6 +98,8 @@ class Prediction:
     predict: Callable[[PyTree, PyTree], PyTree] | None = None
     independent: bool = False
     signature: Callable[[Meta, PyTree], jax.Array] | None = None
+    void_label: int | None = None
+    own_loss: bool = False
 
 
 class Transfer(NamedTuple):
@@ -125,7 +129,11 @@ class Learner(Training, Evaluation):
     settings: Mapping[str, object] = dataclasses.field(default_factory=dict)
 
     def adapt(self, meta: Meta, x: PyTree, y: PyTree, *more: Any, **options: Any) -> PyTree:
-        """Fits a new task's labelled examples. Hand the result to `predict`."""
+        """Fits a new task's labelled examples. Hand the result to `predict`.
+
+        A few-shot learner also takes `ways`, the number of the task's classes, and a `mask` that
+        is False for padding.
+        """
         if self.prediction.adapt is None:
             raise InputError("This learner does not label new inputs.")
         return self.prediction.adapt(meta, x, y, *more, **options)

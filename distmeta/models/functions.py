@@ -26,10 +26,14 @@ class Functions:
     features: Callable | None = None
 
     def init(self, x: PyTree, conditions: Conditions) -> Pass:
-        wanted = inspect.signature(self.make).parameters.values()
-        takes_x = sum(each.default is each.empty for each in wanted) > 1
-        like = x.values if isinstance(x, Sequences) else x
-        made = self.make(conditions.key, like) if takes_x else self.make(conditions.key)
+        # Some layers, such as Haiku's batch norm, make their state only in training.
+        _, named = arguments(self.make, _values(x), conditions._replace(training=True))
+        wanted = inspect.signature(self.make).parameters
+        if isinstance(x, Sequences) and "mask" in wanted:
+            named["mask"] = x.mask
+        needed = [name for name, each in wanted.items() if each.default is each.empty]
+        inputs = [_values(x)] if len(set(needed) - set(named)) > 1 else []
+        made = self.make(conditions.key, *inputs, **named)
         params, state = (made[0], {"state": made[1]}) if _has_state(self.apply) else (made, {})
         return dataclasses.replace(
             self.run(params, state, x, conditions), params=params, state=state
@@ -47,6 +51,10 @@ class Functions:
         if head is not None and self.features:
             found.features = _call(self.features, params, state, x, conditions)[0]
         return found
+
+
+def _values(x: PyTree) -> PyTree:
+    return x.values if isinstance(x, Sequences) else x
 
 
 def _has_state(function: Callable) -> bool:

@@ -112,7 +112,7 @@ class NNX:
                     if isinstance(layer, kind) and getattr(layer, name) is getattr(jax.lax, name):
                         setattr(layer, name, function)
                 layer.distmeta_path = tuple(map(str, path))
-                object.__setattr__(layer, "__class__", _watched(type(layer)))
+                object.__setattr__(layer, "__class__", _watched(layer.__class__))
         return module
 
 

@@ -27,14 +27,14 @@ def class_columns(outputs: PyTree, classes: np.ndarray) -> pl.DataFrame:
     return pl.DataFrame({"label": pl.Series(classes)[labels], "probability": probabilities})
 
 
-def target_columns(outputs: PyTree, y: PyTree = None) -> pl.DataFrame:
+def target_columns(outputs: PyTree, y: PyTree = None, own_loss: bool = False) -> pl.DataFrame:
     """Answers like the targets `y`: a column for each value, or two for each token or label."""
     arrays, targets = {}, named_leaves(y)
     for name, x in named_leaves(outputs).items():
         kind = kind_of(x, targets.get(name))
         if kind == "classes":
             arrays[f"{name}label"], arrays[f"{name}probability"] = _likeliest(x)
-        elif kind == "binary" and targets[name].max() <= 1 and 0 in targets[name]:
+        elif kind == "binary" and not own_loss:
             arrays[f"{name}label"] = (x > 0).astype(int)
             arrays[f"{name}yes_probability"] = expit(x.astype(float))
         else:

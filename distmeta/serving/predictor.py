@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import hashlib
 from collections.abc import Callable
 from typing import Any
 
@@ -10,21 +9,20 @@ import jax
 import numpy as np
 import polars as pl
 
-from distmeta.core.episode import Episode, Sequences, is_mask, take
+from distmeta.core.episode import Episode, Sequences, take
 from distmeta.core.errors import InputError
 from distmeta.core.independence import mixes_queries, one_query_at_a_time
 from distmeta.core.learner import Learner
 from distmeta.core.meta import Meta
 from distmeta.core.source import Format, Rows
-from distmeta.core.targets import has_ways, is_whole
-from distmeta.core.trees import PyTree, by_path, described_shapes, same_structure
-from distmeta.data.episodes.array_format import ArrayFormat, as_names
-from distmeta.data.episodes.rows import row_bytes
+from distmeta.core.targets import has_ways
+from distmeta.core.trees import PyTree, by_path
+from distmeta.data.episodes.array_format import ArrayFormat
 from distmeta.data.episodes.tasks import numbered
 from distmeta.data.files.spelling import plain
 from distmeta.data.tables.format import Column, TableFormat
 from distmeta.models.pretrained.backbone import Backbone
-from distmeta.serving import answers
+from distmeta.serving import answers, labels
 from distmeta.serving.columns import class_columns, target_columns
 
 Answer = Callable[[PyTree, pl.Series | None], pl.DataFrame]  # From inputs and their tasks.
@@ -87,43 +85,46 @@ class Predictor:
         return one_query_at_a_time(self.learner) if is_mixed else self.learner
 
     def _for_one_task(self, x: PyTree, y: PyTree) -> Answer:
-        episode, classes, more = self.episode, None, ()
-        if has_ways(episode.support_y):
-            classes, x, y = self._numbered(x, y)
-            if is_mask(episode.support_mask) and episode.classes is not None:
-                # Training left out the ways that an episode did not use.
-                more = max(len(classes), len(episode.classes)), np.ones(len(y), bool)  # type: ignore[assignment]
-        y = _as_targets(y, episode.support_y)
+        episode, own_loss, classes = self.episode, self.learner.prediction.own_loss, None
+        more: tuple = ()
+        # One output for a whole number may be a count, unless the episodes say that it is a class.
+        is_open = own_loss and episode.classes is None and self._width == 1
+        if has_ways(episode.support_y) and not is_open:
+            x, y, classes = self._labelled(x, y)
+            if self.orders_by_content and len(classes) < np.size(episode.classes):
+                more = (len(classes),)
+        else:
+            y, mask = labels.without_gaps(y, episode)
+            more = () if mask is None else (None, mask)
+        y = labels.as_targets(y, episode.support_y)
         run = answers.one_task(self._independent(x, y, *more), self.meta, x, y, *more)
 
         def answer(queries: PyTree, tasks: pl.Series | None) -> pl.DataFrame:
             _check_shape(queries, x, "the support's")
-            outputs = run(queries)
-            return (
-                target_columns(outputs, y) if classes is None else class_columns(outputs, classes)
-            )
+            if classes is None:
+                return target_columns(run(queries), y, own_loss)
+            return class_columns(run(queries), classes)
 
         return answer
 
-    def _numbered(self, x: PyTree, y: np.ndarray) -> tuple[np.ndarray, PyTree, np.ndarray]:
-        """The names of the classes, and the examples with the classes' numbers as their labels."""
-        if self.episode.classes is None and is_whole(y) and 0 <= y.min() <= y.max() < self._width:
-            # Such labels may mean the same in every task, as a vocabulary's do.
-            return np.arange(self._width).astype(str), x, y
-        classes, y = np.unique(as_names(y), return_inverse=True)
-        if len(classes) < 2:
-            raise InputError(f"A support set needs two classes, but has only {classes[0]}.")
-        return _in_order_of_content(classes, x, y) if self.orders_by_content else (classes, x, y)
+    def _labelled(self, x: PyTree, y: np.ndarray) -> labels.Labelled:
+        x, y = labels.without_void(x, y, self.learner.prediction.void_label)
+        width = self._width if self.episode.classes is None else 0
+        if width and (found := labels.as_numbered(x, y, max(width, 2))):
+            return found
+        labels.check_not_padding(y, self.episode)
+        found = labels.as_named(x, y)
+        return labels.in_order_of_content(found) if self.orders_by_content else found
 
     @functools.cached_property
     def _width(self) -> int:
-        """How many classes a fixed head has, or 0 if its labels go by their names alone."""
+        """How many outputs an example has, or 0 if labels go by their names alone."""
 
         def outputs(x: PyTree, y: np.ndarray) -> PyTree:
             return self.learner.predict(self.learner.adapt(self.meta, x, y), x)
 
         found: Any = jax.eval_shape(outputs, *self.episode[:2]) if self.orders_by_content else None
-        return max(found.size // len(found), 2) if hasattr(found, "size") else 0
+        return found.size // len(found) if hasattr(found, "size") else 0
 
     def _for_table(self, target: Column, x: np.ndarray, y: np.ndarray, tasks: pl.Series) -> Answer:
         classes = np.array(target.categories)
@@ -179,30 +180,9 @@ def _plain(tasks: pl.Series) -> pl.Series:
     return tasks.replace({name: plain(name) for name in tasks.unique()})
 
 
-def _in_order_of_content(
-    classes: np.ndarray, x: PyTree, y: np.ndarray
-) -> tuple[np.ndarray, PyTree, np.ndarray]:
-    """A fixed head's outputs differ from each other, so no class may get its own by its name."""
-    rows = np.argsort([hashlib.sha256(row).hexdigest() for row in row_bytes(x)], kind="stable")
-    order = np.argsort(np.unique(y[rows], return_index=True)[1])
-    return classes[order], take(x, rows), np.argsort(order)[y[rows]]
-
-
 def _by_name(tasks: pl.Series) -> dict[str, np.ndarray]:
     names, task_of = numbered(tasks)
     return {name: np.flatnonzero(task_of == i) for i, name in enumerate(names)}
-
-
-def _as_targets(y: PyTree, like: PyTree) -> PyTree:
-    def fits(y: np.ndarray, like: np.ndarray) -> bool:
-        is_number = y.dtype.kind in "biuf" and y[0].size == like[0].size and np.isfinite(y).all()
-        return bool(is_number and (not is_whole(like) or (y == y.astype(like.dtype)).all()))
-
-    if not same_structure(y, like) or not all(map(fits, *map(jax.tree.leaves, (y, like)))):
-        raise InputError(
-            f"Each target must be finite numbers like {described_shapes(take(like, 0))}."
-        )
-    return jax.tree.map(lambda y, like: y.astype(like.dtype).reshape(-1, *like.shape[1:]), y, like)
 
 
 def _in_types_of(like: PyTree, x: PyTree) -> PyTree:

@@ -66,7 +66,7 @@ def test_the_digest_follows_the_data_and_the_split():
         ({"sampling": Sampling(shots=2)}, r"SHOTS \+ QUERIES is 2 \+ 5.*Lower their sum to 6"),
         ({"sampling": Sampling(train_ways=16)}, "TRAIN_WAYS is 16, but the train split"),
         ({"sampling": 5}, "sampling must be of type Sampling"),
-        ({"labels": LABELS[1:]}, "one target for each input"),
+        ({"labels": LABELS[1:]}, "one target for each example"),
         ({"inputs": np.where(INPUTS[:, 1:] == 7, np.nan, 0)}, "Input 7 holds NaN"),
         ({"rotate": True}, "square images"),
     ],

@@ -47,7 +47,7 @@ def test_with_tasks_an_episode_stays_within_a_held_out_one(read):
     ("arrays", "message"),
     [
         ({"eeg": np.ones((4, 8))}, "as x and their labels as y, but holds eeg"),
-        ({"x": np.ones((4, 8)), "y": [1, 2]}, "one target for each input"),
+        ({"x": np.ones((4, 8)), "y": [1, 2]}, "one target for each example"),
         ({"x": np.full((4, 8), np.nan), "y": range(4)}, "Input 0, 1, 2 and 1 more holds NaN"),
         ({"x": np.ones((4, 8)), "y": np.array([None] * 4)}, "astype"),
         ({"x": np.ones((4, 8)), "y": [0.5] * 4}, "must be classes"),

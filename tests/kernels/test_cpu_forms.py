@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from distmeta.models.forward import forward
 from flax import linen as nn
 
 from distmeta.kernels import convolution, gathers, winograd
@@ -13,7 +14,6 @@ from distmeta.kernels.dense import product
 from distmeta.kernels.pooling import max_pool
 from distmeta.models.architectures.conv1d import Adaptor
 from distmeta.models.architectures.conv_block import Statistics
-from distmeta.models.forward import forward
 from tests.kernels.derivatives import derivatives, normal, path, stock_convolve, stock_pool
 from tests.toys import assert_close
 

@@ -18,6 +18,7 @@ from distmeta.core.episode import UNPADDED
 from distmeta.models.architectures.conv_block import ConvBlock
 from tests.learners import tasks
 from tests.learners.tasks import KEY, contribution, random_meta
+from tests.models.zoo import Made
 from tests.toys import assert_close
 
 
@@ -126,6 +127,15 @@ class CentredWithCare(nn.Module):
         return nn.Dense(3, name="head")(nn.tanh(x - x.mean(0, where=example_mask[:, None])))
 
 
+class Tracking(nn.Module):
+    @nn.compact
+    def __call__(self, x, train):
+        mean = self.variable("averages", "mean", jnp.ones, x.shape[1:])
+        if train:
+            mean.value = 0.99 * mean.value + 0.01 * x.mean(0)
+        return nn.Dense(3, name="head")(x - mean.value)
+
+
 NET = MLP(3, (4,))
 
 
@@ -156,6 +166,7 @@ def test_a_users_code_ignores_padding_too(learner, by_mask):
         (Network(NET, loss=mean_entropy), False, "the loss scores them too"),
         (Network(NET, metrics=[summed_entropy]), True, "Padding changes a task's summed_entropy"),
         (Network(Centred()), True, "example_mask"),
+        (Network(Tracking()), True, "change to averages/mean"),
     ],
 )
 def test_code_that_padding_would_change_is_refused(network, by_mask, message):
@@ -202,6 +213,38 @@ def test_a_fixed_head_leaves_out_the_ways_that_an_episode_does_not_use():
     cut = functools.partial(jax.tree.map, lambda x: x[..., :3])
     found, expected = contribution(wide, meta, task), contribution(narrow, cut(meta), CLASSES)
     assert_close((cut(found[0]), found[1]), expected, 1e-4)
+
+
+def test_adapt_leaves_out_the_outputs_beyond_its_ways():
+    wide, narrow = (distmeta.maml(nn.Dense(ways), InnerLoop(0.1)) for ways in (5, 3))
+    meta, (x, y, queries) = random_meta(wide, CLASSES), CLASSES[:3]
+    cut = jax.tree.map(lambda x: x[..., :3], meta)
+    found = jax.nn.softmax(wide.predict(wide.adapt(meta, x, y, ways=3), queries))
+    assert_close(found[:, :3], jax.nn.softmax(narrow.predict(narrow.adapt(cut, x, y), queries)))
+    with pytest.raises(InputError, match="With ways=2, no label can be 2"):
+        wide.adapt(meta, x, y, ways=2)
+
+
+def test_minus_one_is_padding_beside_an_unused_way():
+    y = np.array([0, 1, 2, -1, -1, 0])
+    task = CLASSES._replace(support_y=y, classes=np.array([0, 1, 2, -1]))
+    distmeta.maml(nn.Dense(4)).check(task)
+    with pytest.raises(InputError, match="a negative label marks padding"):
+        distmeta.maml(nn.Dense(4)).check(task._replace(classes=np.arange(4)))
+
+
+@pytest.mark.parametrize("unmasked", ["support", "query"])
+@pytest.mark.parametrize("wrap", [lambda y: y, lambda y: y > 0, lambda y: {"size": y}])
+def test_one_set_alone_may_have_a_mask(unmasked, wrap):
+    task = padded(VALUES, 0)
+    names = [f"{unmasked}_{part}" for part in ("x", "y", "mask")]
+    task = task._replace(**{name: getattr(VALUES, name) for name in names})
+    task = task._replace(support_y=wrap(task.support_y), query_y=wrap(task.query_y))
+    is_dict = isinstance(task.query_y, dict)
+    model = Made(lambda self, x: {"size": nn.Dense(1)(x)} if is_dict else nn.Dense(1)(x))
+    learner = distmeta.maml(model)
+    learner.check(task)
+    assert np.isfinite(contribution(learner, random_meta(learner, task), task)[1].metrics["loss"])
 
 
 def test_conv1d_gives_a_padded_window_the_outputs_that_it_has_alone():

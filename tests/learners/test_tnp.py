@@ -7,7 +7,7 @@ from scipy.stats import norm
 
 import distmeta
 from distmeta.core.addresses import first_step
-from tests.learners.tasks import KEY, first_meta
+from tests.learners.tasks import KEY, contribution, first_meta
 from tests.toys import assert_close
 
 AT = first_step(0, "test", np.arange(3000))
@@ -55,7 +55,16 @@ def test_a_prediction_ignores_the_supports_order_and_the_other_queries():
     assert_close(alone, jax.tree.map(lambda x: x[:1], found))
     expected = norm.logpdf(answers, found["mean"], found["deviation"]).mean()
     assert_close(jax.jit(learner.evaluate)(meta, TASK, KEY)["log_likelihood"], expected)
-    assert np.isnan(jax.jit(distmeta.tnp(8, 2, 2, 5).evaluate)(meta, TASK, KEY)["log_likelihood"])
+
+
+def test_training_reads_only_so_many_points_and_evaluation_all():
+    task = TASK._replace(support_mask=np.arange(46) < 40, query_mask=np.arange(46) < 20)
+    limited, whole = distmeta.tnp(8, 1, 2, points=49), distmeta.tnp(8, 1, 2)
+    meta, fewer = first_meta(whole, task), task._replace(query_mask=np.arange(46) < 9)
+    assert_close(contribution(limited, meta, task), contribution(whole, meta, fewer), 1e-4)
+    assert_close(*(jax.jit(each.evaluate)(meta, task, KEY) for each in (limited, whole)))
+    with pytest.raises(distmeta.InputError, match=r"tnp\.points is 46"):
+        distmeta.tnp(points=46).check(task)
 
 
 def test_it_has_the_published_size():

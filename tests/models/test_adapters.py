@@ -150,6 +150,18 @@ def test_functions_may_have_any_pytree_as_weights_and_ask_for_a_key_and_the_mode
     assert losses[0] != losses[1]
 
 
+def test_init_gets_the_flags_that_it_asks_for_as_haiku_needs():
+    def init(rng, x, is_training):
+        return jnp.ones((x.shape[1], 3)), {"calls": jnp.zeros(())} if is_training else {}
+
+    def apply(params, state, rng, x, is_training):
+        return x @ params, {"calls": state["calls"] + is_training}
+
+    learner, task = distmeta.maml((init, apply)), tasks.vectors()
+    outcome = contribution(learner, first_meta(learner, task), task)[1]
+    assert outcome.statistics[1] == {"state": {"calls": 1}}
+
+
 def test_nnx_batch_norm_and_dropout_follow_the_protocol():
     learner, meta = checked(distmeta.protonet(zoo.Normed(nnx.Rngs(0), rate=0.5)))
     support = layer(meta.params["model"]["body"], TASK.support_x)

@@ -13,10 +13,11 @@ from distmeta.core.episode import (
     support_of,
 )
 from distmeta.core.errors import InputError
-from distmeta.core.scoring import Evaluate
+from distmeta.core.meta import Meta
+from distmeta.core.scoring import Evaluate, Metrics
 from distmeta.core.targets import has_ways, is_whole
-from distmeta.core.trees import described_shapes
-from distmeta.learners.few_shot import padding
+from distmeta.core.trees import by_path, described_shapes
+from distmeta.learners.few_shot import model_state, padding
 from distmeta.learners.few_shot.parts import MethodParts
 from distmeta.learners.supervised import target_checks
 
@@ -44,12 +45,21 @@ def check_task(method: MethodParts, evaluate: Evaluate, task: Episode) -> None:
     if is_padded and (network.metrics or not is_shipped(*code)):
         meta = jax.jit(lambda: method.first_meta(jax.random.key(0), task, learn_offset=True))()
         tolerance = 2e-3 if network.dtype == "float32" else 5e-2
-        padding.check_ignores_padding(evaluate, meta, task, has_labels, tolerance)
+        effects = functools.partial(_scores_and_state, method, evaluate)
+        padding.check_ignores_padding(effects, meta, task, has_labels, tolerance)
 
 
-def check_examples(
-    method: MethodParts, examples: Examples, classes: Any, in_training: bool = True
-) -> None:
+def _scores_and_state(
+    method: MethodParts, evaluate: Evaluate, meta: Meta, task: Episode, key: jax.Array
+) -> Metrics:
+    """A task's scores, and how far it would move each part of the model's state."""
+    problem, new_state = method.problem(meta, task, key, training=True)
+    moves = by_path(model_state.change(problem.state, new_state()))
+    sizes = {f"change to {'/'.join(path)}": abs(x).mean() for path, x in moves.items()}
+    return evaluate(meta, task, key) | sizes
+
+
+def check_examples(method: MethodParts, examples: Examples, classes: Any) -> None:
     network, y = method.network, examples.y
     is_values = hasattr(y, "dtype") and not is_whole(y)
     if not has_ways(y) and not method.regresses:
@@ -68,9 +78,8 @@ def check_examples(
             "without task_offset."
         )
     if not method.is_headless(y):
-        ways = len(classes) if in_training and classes is not None else None
         outputs = network.layout(examples.x).first.outputs
-        target_checks.check_targets(outputs, examples, ways, network.loss is not None)
+        target_checks.check_targets(outputs, examples, classes, network.loss is not None)
     elif has_ways(y):
         target_checks.check_ways(
             method.name, y[examples.mask if is_mask(examples.mask) else ...], classes

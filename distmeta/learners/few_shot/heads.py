@@ -40,7 +40,7 @@ def flat(features: PyTree) -> jax.Array:
 
 
 def nearest_prototype(features: jax.Array, labels: jax.Array, ways: int) -> Head:
-    """A head whose logits are minus the squared distance to the class means, plus `|features|^2`."""
+    """Its logits are minus the squared distance to the class means, plus `|features|^2`."""
     features = flat(features)
     members = jax.nn.one_hot(labels, ways, dtype=features.dtype)  # All zero for padding.
     prototypes = features.T @ members / jnp.maximum(members.sum(0), 1)

@@ -13,6 +13,7 @@ from distmeta.core.episode import (
     Examples,
     count,
     is_mask,
+    may_be_padded,
     queries_of,
     real_rows,
     support_of,
@@ -26,7 +27,6 @@ from distmeta.core.meta import Meta
 from distmeta.core.scoring import Evaluate
 from distmeta.core.targets import is_whole
 from distmeta.core.trees import PyTree
-from distmeta.learners.supervised.measures import may_be_padded
 
 
 def without_void(task: Episode, void_label: int | None) -> Episode:

@@ -13,6 +13,7 @@ from distmeta.core.episode import (
     Episode,
     Examples,
     count,
+    is_mask,
     support_of,
     take,
     with_examples,
@@ -61,32 +62,47 @@ def prediction_of(method: MethodParts) -> Prediction:
         predict=lambda fitted, x: predict(fitted, _as_arrays(x)),
         independent=is_shipped(method.fit, method.network.module),
         signature=functools.partial(_signature, method),
+        void_label=method.network.void_label,
+        own_loss=method.network.loss is not None,
     )
 
 
 def _as_episode(
     method: MethodParts, x: PyTree, y: PyTree, ways: int | None = None, mask: Any = None
 ) -> Episode:
-    """A checked support set as an episode. With a `mask`, `ways` beyond its labels are unused."""
-    x, classes = _as_arrays(x), np.arange(ways) if ways else None
-    if any(
-        isinstance(a, jax.core.Tracer) for a in jax.tree.leaves(y)
-    ):  # There is nothing to check.
-        return _alone(Examples(x, y, UNPADDED if mask is None else mask), classes)
+    """A checked support set as an episode."""
+    x = _as_arrays(x)
+    if any(isinstance(a, jax.core.Tracer) for a in jax.tree.leaves(y)):  # Nothing can be checked.
+        return _with_ways(method, _alone(Examples(x, y, UNPADDED if mask is None else mask)), ways)
     support = Examples(x, _as_arrays(y, np.asarray), None if mask is None else np.asarray(mask))
     check_examples_match("support", support)
     if not count(support.y):
         raise InputError("The support set needs one example at least.")
-    support = support_of(padding.without_void(_alone(support, None), method.network.void_label))
-    if has_ways(support.y):
-        largest = support.y[... if mask is None else support.mask].max()
-        classes = np.arange(ways or largest + 1)
-        classes = classes if mask is None else np.where(classes <= largest, classes, -1)
-    check_examples(method, support, classes, in_training=False)
-    has_void = any(is_whole(a) and a.min() < 0 for a in jax.tree.leaves(support.y))
-    return _alone(
-        support if mask is not None or has_void else support._replace(mask=UNPADDED), classes
-    )
+    task = padding.without_void(_alone(support), method.network.void_label)
+    y = task.support_y
+    if mask is None and not any(is_whole(a) and a.min() < 0 for a in jax.tree.leaves(y)):
+        task = task._replace(support_mask=UNPADDED)
+    if has_ways(y):
+        labels = y[... if mask is None else support.mask]
+        if ways is not None and labels.max() >= ways:
+            raise InputError(f"With ways={ways}, no label can be {labels.max()}. Number from 0.")
+        ways = ways or (labels.max() + 1 if method.is_headless(y) else None)
+    task = _with_ways(method, task, ways)
+    check_examples(method, support_of(task), task.classes)
+    return task
+
+
+def _with_ways(method: MethodParts, task: Episode, ways: int | None) -> Episode:
+    """If a fixed head has outputs to spare, they become unused ways."""
+    if ways is None:
+        return task
+    is_fixed = method.has_labels(task) and not method.is_headless(task.support_y)
+    width = method.network.layout(task.support_x).first.outputs.shape[-1] if is_fixed else ways
+    if width <= ways:
+        return task._replace(classes=np.arange(ways))
+    classes = np.where(np.arange(width) < ways, np.arange(width), -1)
+    mask = task.support_mask if is_mask(task.support_mask) else None
+    return task._replace(classes=classes, support_mask=mask)
 
 
 def _signature(method: MethodParts, meta: Meta, task: Episode) -> jax.Array:
@@ -102,10 +118,10 @@ def _signature(method: MethodParts, meta: Meta, task: Episode) -> jax.Array:
     return jnp.concatenate([outputs[:, 0], abs(outputs).mean(1)])
 
 
-def _alone(support: Examples, classes: Any) -> Episode:
+def _alone(support: Examples) -> Episode:
     """An episode with no queries."""
     x, y = take(support[:2], slice(0))
-    return Episode(*support[:2], x, y, classes, support_mask=support.mask, query_mask=UNPADDED)
+    return Episode(*support[:2], x, y, support_mask=support.mask, query_mask=UNPADDED)
 
 
 def _as_arrays(tree: PyTree, convert: Callable = jnp.asarray) -> PyTree:

@@ -17,6 +17,7 @@ from distmeta.core.episode import (
     count,
     is_mask,
     masked_mean,
+    may_be_padded,
     queries_of,
     real_rows,
     scaled,
@@ -28,7 +29,6 @@ from distmeta.core.scoring import Metrics
 from distmeta.core.trees import Path, PyTree, map_by_path, only_marked, same_structure, updated
 from distmeta.learners.few_shot import offsets
 from distmeta.learners.few_shot.heads import ABSENT, WithHead
-from distmeta.learners.supervised.measures import may_be_padded
 from distmeta.learners.supervised.network import Network
 from distmeta.models.model import Conditions, Pass, State
 

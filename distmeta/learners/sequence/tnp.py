@@ -1,5 +1,7 @@
 """The Transformer Neural Process TNP-D (Nguyen and Grover 2022), which learns in context."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -47,8 +49,8 @@ def tnp(
     """Reads the support set in one pass, and gives each query's value a normal distribution.
 
     Args:
-      points: The most real examples that an episode has, support and queries together. Padding
-        beyond that then costs no time. An episode with more has a log-likelihood of NaN.
+      points: Training reads only so many of an episode's real examples, the support's first, so
+        that padding costs less time. Evaluation reads all.
     """
     if width % heads:
         raise InputError(f"tnp.heads ({heads}) must divide tnp.width ({width}).")
@@ -73,17 +75,15 @@ def tnp(
         mean, log_deviation = jnp.split(outputs, 2, 1)
         return [mean, jnp.exp(log_deviation)]
 
-    def evaluate(meta: Meta, task: Episode, key: jax.Array) -> Metrics:
+    def scores(meta: Meta, task: Episode, most: int | None) -> Metrics:
         (x, y, real), is_support = tokens(task)
-        rows = jnp.argsort(~real, stable=True)[:points]
-        density = jax.scipy.stats.norm.logpdf(
-            y[rows], *normal(meta, task, x[rows], is_support[rows])
-        )
-        mean = masked_mean(density.sum(1), (real & ~is_support)[rows])
-        return {"log_likelihood": mean * jnp.where(real.sum() <= len(rows), 1, jnp.nan)}
+        rows = jnp.argsort(~real, stable=True)[:most]
+        mean, deviation = normal(meta, task, x[rows], is_support[rows])
+        density = jax.scipy.stats.norm.logpdf(y[rows], mean, deviation).sum(1)
+        return {"log_likelihood": masked_mean(density, (real & ~is_support)[rows])}
 
     def contribute(meta: Meta, carry: PyTree, task: Episode, key: jax.Array) -> tuple:
-        metrics = evaluate(meta, task, key)
+        metrics = scores(meta, task, points)
         return -metrics["log_likelihood"], Outcome(metrics)
 
     def init(key: jax.Array, task: Episode) -> Meta:
@@ -106,11 +106,11 @@ def tnp(
     return Learner(
         init=init,
         objectives={"train": Objective(contribute, returns_loss=True, sparse=True)},
-        evaluate=evaluate,
-        check=_check,
+        evaluate=lambda meta, task, key: scores(meta, task, None),
+        check=functools.partial(_check, points),
         score="highest log_likelihood",
         prediction=Prediction(adapt=adapt, predict=predict, independent=True),
-        settings={"width": width, "depth": depth, "heads": heads},
+        settings={"width": width, "depth": depth, "heads": heads, "points": points},
     )
 
 
@@ -118,7 +118,7 @@ def _flat(x: jax.Array) -> jax.Array:
     return jnp.reshape(x, (len(x), -1))
 
 
-def _check(task: PyTree) -> None:
+def _check(points: int | None, task: PyTree) -> None:
     arrays = task[:4] if isinstance(task, Episode) else [None]
     if not all(isinstance(x, np.ndarray) and x.dtype.kind == "f" for x in arrays):
         raise InputError(
@@ -126,3 +126,8 @@ def _check(task: PyTree) -> None:
         )
     if any(getattr(mask, "ndim", 1) > 1 for mask in (task.support_mask, task.query_mask)):
         raise InputError("tnp needs masks of whole examples, with the shape [examples].")
+    if points is not None and points <= len(task.support_x):
+        raise InputError(
+            f"tnp.points is {points}, which leaves no room for queries beside a support set of "
+            f"{len(task.support_x)} rows. Raise it, or set it to None."
+        )

@@ -11,6 +11,7 @@ import optax
 from distmeta.core.episode import (
     is_mask,
     masked_mean,
+    may_be_padded,
     real_rows,
     take,
     where,
@@ -52,10 +53,6 @@ def _scores_of_array(
         is_label = (y >= 0) & (y.astype(jnp.int32) < classes)
         mask = is_label if mask is None else where(mask, is_label, False)
     return masked_mean(losses, mask), "accuracy", masked_mean(guesses == y, mask)
-
-
-def may_be_padded(mask: Any) -> bool:
-    return mask is None or is_mask(mask)
 
 
 def mean_of(measure: Measure, outputs: PyTree, y: PyTree, mask: Any) -> jax.Array:

@@ -15,8 +15,8 @@ from distmeta.core.trees import PyTree, described_shapes
 _ANY_WAYS = "protonet, r2d2, proto_maml and finetune take any WAYS."
 
 
-def check_targets(outputs: PyTree, examples: Examples, ways: int | None, own_loss: bool) -> None:
-    """`outputs` need only have shapes. `ways` is the number of classes, if the episode says."""
+def check_targets(outputs: PyTree, examples: Examples, classes: Any, own_loss: bool) -> None:
+    """`outputs` need only have shapes. `classes` are the episode's, or None."""
     found = pairs(outputs, examples.y)
     if not own_loss and not (found and all(kind_of(*pair) for pair in found.values())):
         rows = count(examples.y)
@@ -30,21 +30,21 @@ def check_targets(outputs: PyTree, examples: Examples, ways: int | None, own_los
     for array, y in found.values():
         labels = np.asarray(y)[examples.mask] if is_mask(examples.mask) else np.ravel(y)
         if (kind := kind_of(array, y)) == "classes":
-            _check_width(array.shape[-1], labels, ways if y.ndim == 1 else None)
+            _check_labels(array.shape[-1], labels, y.ndim == 1, classes)
         if kind == "binary" and not own_loss and labels.max(initial=0) > 1:
             raise InputError(
                 f"The model has one output for each target, so whole numbers must be 0 or 1, but "
                 f"one is {labels.max()}. For classes, give it a logit for each. For regression, "
                 "make the targets floats."
             )
-        if kind == "classes" or (kind == "binary" and not own_loss):
-            check_numbered_from_zero(
-                labels, array.shape[-1] if kind == "classes" and y.ndim == 1 else None
-            )
+        if kind == "binary" and not own_loss:
+            check_numbered_from_zero(labels, None)
 
 
-def _check_width(width: int, labels: np.ndarray, ways: int | None) -> None:
-    if ways not in (None, width):
+def _check_labels(width: int, labels: np.ndarray, is_by_example: bool, classes: Any) -> None:
+    """For a head that is fixed at so many outputs."""
+    classes = classes if is_by_example and classes is not None else np.arange(width)
+    if (ways := len(classes)) != width:
         raise InputError(
             f"The model's head has {width} outputs, but the episodes have {ways} classes. This "
             f"learner's head is fixed, so it must have WAYS outputs in training and in evaluation. "
@@ -56,6 +56,7 @@ def _check_width(width: int, labels: np.ndarray, ways: int | None) -> None:
             f"classes, but one is {largest}. If that marks void, set Network.void_label={largest}. "
             f"Otherwise train with more outputs. {_ANY_WAYS}"
         )
+    check_numbered_from_zero(labels, np.sum(classes >= 0) if is_by_example else None)
 
 
 def check_numbered_from_zero(labels: np.ndarray, ways: int | None) -> None:
