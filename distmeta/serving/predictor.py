@@ -35,7 +35,7 @@ class Predictor:
     format: Format
     episode: Episode  # Has the shapes and types of training's.
     backbone: Backbone | None = None
-    orders_by_content: bool = True
+    orders_by_content: bool = True  # False for a model that was saved to go by names alone.
 
     def adapt(self, support: Any, targets: Any = None) -> "Adapted":
         """Takes labelled examples, as `distmeta predict --support` does or as objects.

@@ -54,13 +54,13 @@ OTHERS = {
     "stock": dataclasses.replace(_COLOUR, model="stock"),
     "strided": dataclasses.replace(_COLOUR, pool="stride", filters=96, shots=6),
     "sine-40": Workload((1,), 40, 40, inner_steps=5, inner_rate=0.002, tasks=16),
+    "10-way": Workload((48, 48, 3), 2, 3, 1, 0.01, tasks=4, pool="stride", filters=48, ways=10),
+    "prototypes": Workload((42, 42, 3), 3, 4, 0, 0, 4, "stride", 80, ways=15, learner="protonet"),
 }
 # Shapes that no choice was tuned on. Replace any that comes to be.
 UNSEEN = {
-    "10-way": Workload((48, 48, 3), 2, 3, 1, 0.01, tasks=4, pool="stride", filters=48, ways=10),
     "wide-sine": Workload((1,), 24, 60, inner_steps=3, inner_rate=0.002, tasks=12, filters=96),
     "thin-ResNet": Workload((40, 40, 3), 2, 3, 1, 0.01, 2, "max", filters=16, model="resnet12"),
-    "prototypes": Workload((42, 42, 3), 3, 4, 0, 0, 4, "stride", 80, ways=15, learner="protonet"),
     "96-filters": Workload((20, 20, 1), 1, 2, 2, 0.01, tasks=6, pool="max", filters=96, ways=8),
 }
 RESNET_WIDTHS = (1, 2.5, 5, 10)
