@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 
@@ -21,6 +22,7 @@ import pytest  # noqa: E402
 from distmeta import cli  # noqa: E402
 from tests import samples  # noqa: E402
 
+gc.set_threshold(200_000, 20, 20)  # As the command does: tracing makes millions of objects.
 jax.config.update("jax_num_cpu_devices", 8)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

@@ -6,14 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from distmeta.models.forward import forward
 from flax import linen as nn
 
+from distmeta import Network
 from distmeta.kernels import convolution, gathers, winograd
 from distmeta.kernels.dense import product
 from distmeta.kernels.pooling import max_pool
 from distmeta.models.architectures.conv1d import Adaptor
-from distmeta.models.architectures.conv_block import Statistics
 from tests.kernels.derivatives import derivatives, normal, path, stock_convolve, stock_pool
 from tests.toys import assert_close
 
@@ -91,7 +90,7 @@ def test_flaxs_own_layers_get_the_fast_forms_where_those_apply(size, conv, pool,
     variables = module.init(jax.random.key(0), x)
 
     def intercepted(variables, x):
-        return forward(module, variables, x, None, Statistics()).outputs
+        return Network(module).run(variables.get("params", {}), x)
 
     program = str(jax.make_jaxpr(intercepted)(variables, x))
     assert {name for name in ("conv_general", "reduce_window") if name in program} == {slow} - {

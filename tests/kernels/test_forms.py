@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from distmeta.models.forward import forward
 from flax import linen as nn
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from distmeta import Network
 from distmeta.gradients.unrolled import unroll
 from distmeta.kernels import gathers
 from distmeta.kernels.convolution import centred, convolve
@@ -158,7 +158,7 @@ def test_a_users_own_layers_have_no_grouped_convolution_and_no_scatter_on_an_acc
     @jax.vmap
     @jax.grad
     def gradient(variables, x):
-        return forward(module, variables, x, None, Statistics()).outputs.sum()
+        return Network(module).run(variables.get("params", {}), x).sum()
 
     def slow_operations(**forms):
         with path("gpu", **forms):
