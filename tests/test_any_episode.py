@@ -89,6 +89,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "make", "expected"), CASES.values(), ids=CASES)
 def test_it_trains_and_its_export_answers_as_the_learner_does(model, make, expected, tmp_path):
     learner = distmeta.maml(model, InnerLoop(0.5))
@@ -102,6 +103,7 @@ def test_it_trains_and_its_export_answers_as_the_learner_does(model, make, expec
     assert any(name.endswith("accuracy") for name in run.result["metrics"])
 
 
+@pytest.mark.slow
 def test_an_export_takes_a_vocabularys_labels_in_any_type_and_skips_the_void(tmp_path):
     model, make, _ = CASES["the next token"]
     learner = distmeta.maml(Network(model, void_label=255), InnerLoop(0.5))
@@ -112,6 +114,7 @@ def test_an_export_takes_a_vocabularys_labels_in_any_type_and_skips_the_void(tmp
         assert opened.adapt(x, labels).predict(x).equals(expected)
 
 
+@pytest.mark.slow
 def test_an_export_leaves_out_unused_ways_and_never_takes_padding_for_a_class(tmp_path):
     def sample(at):
         x = at.uniform("x", 4, 4).astype("f")
@@ -129,6 +132,7 @@ def test_an_export_leaves_out_unused_ways_and_never_takes_padding_for_a_class(tm
         opened.adapt(x, [11, 12, -1])
 
 
+@pytest.mark.slow
 def test_counts_under_a_users_loss_are_predicted_as_values(tmp_path):
     network = Network(nn.Dense(1), loss=lambda rate, y: jnp.exp(rate[:, 0]) - y * rate[:, 0])
     learner = distmeta.maml(network, InnerLoop(0.01))
@@ -139,6 +143,7 @@ def test_counts_under_a_users_loss_are_predicted_as_values(tmp_path):
         assert_close(opened.adapt(x, y).predict(x)["prediction"].to_numpy(), expected[:, 0], 1e-4)
 
 
+@pytest.mark.slow
 def test_nan_marks_a_missing_value_for_an_export_that_was_trained_with_masks(tmp_path):
     def sample(at):
         x = at.uniform("x", 4, 2).astype("f")
@@ -157,6 +162,7 @@ def clusters(sampling, wrap=lambda x: x):
     return inputs, distmeta.from_arrays(wrap(inputs), labels, sampling)
 
 
+@pytest.mark.slow
 def test_a_model_with_one_logit_names_either_class(tmp_path):
     inputs, data = clusters(distmeta.Sampling(2, 3, 3))
     _, opened = trained(distmeta.maml(nn.Dense(1), InnerLoop(0.3, 5)), data, tmp_path)
@@ -165,6 +171,7 @@ def test_a_model_with_one_logit_names_either_class(tmp_path):
     assert 0.5 < answers["probability"].min() < 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["maml", "protonet"])
 def test_varying_sizes_and_a_dict_of_inputs_train_on_the_device_and_predict(name, tmp_path):
     sampling = distmeta.Sampling(6, 4, 2, min_ways=2)
@@ -226,6 +233,7 @@ def test_checkpoints_are_ranked_again_when_a_resumed_learner_has_another_score(t
     assert distmeta.meta_train(longer, tmp_path).result["step"] == 8
 
 
+@pytest.mark.slow
 def test_a_problem_may_index_its_data_by_a_traced_value():
     def problem(key, data):
         return lambda key: jnp.zeros(2), lambda w, key: w @ data[jax.random.randint(key, (), 0, 3)]

@@ -21,6 +21,7 @@ ORIGINALS = {
 SHORT = samples.overrides(STEPS=3, TASKS=1, EVAL_EPISODES=4, IMAGE_SIZE=16, SHOTS=2, QUERIES=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ORIGINALS)
 def test_features_are_those_of_the_pytorch_original(kind, tmp_path):
     backbone = Backbone(str(backbones.write(tmp_path / "w.safetensors", kind)), image_size=32)
@@ -70,6 +71,7 @@ def test_frozen_features_are_computed_once_and_again_only_for_a_changed_class(
     assert sum(encoded) == 96
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", [None, "layer4"])
 def test_an_export_carries_its_backbone(start, command, folder_path, tmp_path):
     file, run = backbones.write(tmp_path / "w.safetensors", "basic"), tmp_path / "run"

@@ -16,6 +16,8 @@ from distmeta.runtime.plan import make_plan
 from distmeta.runtime.step import lower_steps
 from tests import samples, toys
 
+pytestmark = pytest.mark.slow
+
 
 class WithDropout(nn.Module):
     outputs: int = 1
@@ -57,6 +59,7 @@ GRAPH = distmeta.graph(samples.write_graph(Path(_FOLDER.name)), positives=2, neg
 MATRIX = distmeta.synthetic_matrix(2, 6, 5, [2, 1.5, 0.2], distmeta.Draws(3, 4, 5))
 RULE = distmeta.UnsupervisedRule(outputs=3, hidden=2, signal=2, readout=1, rate=0.01)
 
+AS_SHIPPED = "maml", "protonet", "mnist_pes"  # These also run with optimisations on.
 CASES = {
     "metatne": case(
         distmeta.metatne(distmeta.SetTransformer(4, 2, 3), features=4, decay=1.0, decay_every=2),
@@ -112,7 +115,13 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(each, id=name, marks=[pytest.mark.optimised] * (name in AS_SHIPPED))
+        for name, each in CASES.items()
+    ],
+)
 def test_stopping_changes_no_bit_and_topology_only_rounding(case):
     plan = make_plan(toys.experiment(**case, chunk=1), jax.devices()[:1])
     steps = lower_steps(plan).compile()
@@ -157,6 +166,7 @@ def test_five_pes_slots_move_from_two_devices_to_three():
     toys.assert_close(moved, stayed, 1e-4)
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("name", ["reptile", "two objectives", "metatne", "lissa"])
 def test_a_resumed_run_has_the_same_bits(name, tmp_path):
     case = CASES[name]

@@ -15,6 +15,8 @@ from tests import samples
 from tests.samples import overrides
 from tests.shrinking import shrinking
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 PAGES = {page.stem: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 # These install packages or run for hours, so they are only asked whether they take the arguments.

@@ -26,6 +26,7 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
+@pytest.mark.slow
 def test_the_python_examples_run_and_learn(tmp_path):
     program = [*blocks("README.md", "python"), *blocks("docs/python.md", "python"), "print(slope)"]
     output = subprocess.check_output(
@@ -44,6 +45,7 @@ def printed(page, folder):
     return list(map(ast.literal_eval, lines.splitlines()))
 
 
+@pytest.mark.slow
 def test_the_tutorial_shards_learns_and_calibrates(tmp_path):
     errors, answer = printed("tutorial", tmp_path)
     assert errors[-1] < errors[0] / 10
@@ -53,6 +55,7 @@ def test_the_tutorial_shards_learns_and_calibrates(tmp_path):
     assert (tmp_path / "runs/sensors/adaptation.png").exists()
 
 
+@pytest.mark.slow
 def test_the_examples_of_sequences_and_of_the_inner_loop_run(tmp_path):
     assert printed("episodes", tmp_path)[0] > 0.8
     assert printed("unroll", tmp_path)[0] < 0
@@ -81,10 +84,12 @@ def test_the_example_of_a_baseline_is_scored(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_example_of_an_in_context_learner_runs(tmp_path):
     assert np.isfinite(printed("methods", tmp_path)).all()
 
 
+@pytest.mark.slow
 def test_mypy_knows_the_public_names():
     program = "import distmeta\nreveal_type(distmeta.sinusoid())\ndistmeta.InnerLoop(steps='2')"
     found = subprocess.run(
@@ -97,6 +102,7 @@ def test_mypy_knows_the_public_names():
     assert 'Argument "steps" to "InnerLoop" has incompatible type "str"' in found
 
 
+@pytest.mark.slow
 def test_a_users_learner_works_from_python_and_from_gin(command, tmp_path, omniglot_path):
     (tmp_path / "matching.py").write_text(blocks("docs/python.md", "py")[0])
     (tmp_path / "matching.gin").write_text(*blocks("docs/python.md", "gin"))
@@ -116,6 +122,7 @@ def test_a_users_learner_works_from_python_and_from_gin(command, tmp_path, omnig
     np.testing.assert_allclose(np.exp(logits), [[np.e, 1 + 1 / np.e]], rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "recipe", [*blocks("docs/recipes.md", "gin"), *blocks("docs/optimizers.md", "gin")], ids=len
 )
@@ -141,6 +148,7 @@ def test_the_table_of_macros_is_current(column, recipe, monkeypatch):
     assert listed == {name: bindings.expand(gin.query_parameter(f"%{name}")) for name in listed}
 
 
+@pytest.mark.slow
 def test_the_python_example_of_an_export_runs(command, tmp_path, folder_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     sizes = samples.overrides(STEPS=1, TASKS=1, EVAL_EPISODES=1, SHOTS=1)
@@ -153,6 +161,7 @@ def test_the_python_example_of_an_export_runs(command, tmp_path, folder_path, mo
     assert names["answers"]["label"].to_list() == ["kind 20", "kind 21"]
 
 
+@pytest.mark.slow
 def test_the_examples_of_learned_optimizers_run(command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     page = "docs/learned-optimizers.md"
@@ -167,6 +176,7 @@ def test_the_examples_of_learned_optimizers_run(command, tmp_path, monkeypatch):
     assert names["found"].value <= names["found"].best_so_far[0]
 
 
+@pytest.mark.slow
 def test_the_example_of_a_tuner_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(*blocks("docs/representations.md", "python"), names := {})

@@ -1,6 +1,7 @@
 """No score may gain from what was trained on, from a row's place, or from the other queries."""
 
 import dataclasses
+import types
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ import distmeta
 from distmeta import InputError, Sampling, WarmStart, meta_train
 from distmeta.core.addresses import first_step
 from distmeta.runtime.plan import make_plan
+from distmeta.training import earlier_weights
 from tests import backbones, samples, toys
 
 LABELS = np.arange(60).repeat(6)
@@ -36,6 +38,7 @@ def trained(tmp_path_factory):
     return home
 
 
+@pytest.mark.slow
 def test_a_subset_of_the_arrays_is_not_tested_on_trained_classes(trained):
     with pytest.raises(InputError, match="has trained or validated on"):
         distmeta.evaluate(experiment(LABELS >= 7), trained / "run")
@@ -91,6 +94,7 @@ def test_the_nearest_neighbour_gets_the_warm_start_too(trained, tmp_path):
     assert found["accuracy"]["mean"] == pytest.approx(expected, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_warm_start_brings_no_count_of_steps_and_hides_no_weight(tmp_path):
     learner = distmeta.maml_plus_plus(distmeta.MLP(1, (1, 1)), distmeta.InnerLoop(0.01))
     counting = toys.experiment(learner=learner, steps=2)
@@ -100,7 +104,8 @@ def test_a_warm_start_brings_no_count_of_steps_and_hides_no_weight(tmp_path):
 
     def read(**rename):
         like = make_plan(counting).abstract_state.meta
-        return WarmStart(tmp_path / "a", rename=rename).read(like, counting.learner, counting.data)
+        start = WarmStart(tmp_path / "a", rename=rename)
+        return earlier_weights.read(start, like, counting.learner, counting.data)
 
     with pytest.raises(InputError, match="dense_0/bias and dense_1/bias one name"):
         read(dense_0="dense_1")
@@ -134,6 +139,7 @@ class ByHand(nn.Module):
         return nn.Dense(2, name="head")(jax.nn.standardize(nn.Dense(4)(x), self.axis))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("axis", "protocol"), [(0, "transductive"), (1, "inductive")])
 def test_normalising_by_hand_is_found_out_and_still_serves_queries_apart(axis, protocol, tmp_path):
     learner = distmeta.maml(ByHand(axis))
@@ -164,11 +170,12 @@ def test_the_pooled_baseline_gets_each_tasks_offset():
     x = rng.normal(size=(2000, 3))
     y = 100 * rng.normal(size=50)[task] + x @ [3, -2, 1] + rng.normal(size=2000)
     data = distmeta.table(pl.DataFrame(x).with_columns(task=task, y=y), "task", "y")
-    tasks = data.sample(first_step(0, "test", np.arange(500)))
+    tasks = data.sample(at := first_step(0, "test", np.arange(500)))
     slopes = np.multiply([3, -2, 1], [column.scale for column in data.format.features])
     support, query = (y * tasks.units[:, 1:] - x @ slopes for x, y in (tasks[:2], tasks[2:4]))
     best = np.square(query - support.mean(1, keepdims=True)).mean()
-    assert data.baselines(tasks)["pooled"]["mse"].mean() == pytest.approx(best, rel=0.06)
+    found = data.baselines(None, types.SimpleNamespace(on_host=lambda score: score(at)))
+    assert found["pooled"]["mse"].mean() == pytest.approx(best, rel=0.06)
 
 
 def test_a_matrix_is_tested_on_columns_that_it_was_not_trained_on(tmp_path):
@@ -180,6 +187,7 @@ def test_a_matrix_is_tested_on_columns_that_it_was_not_trained_on(tmp_path):
     assert (list(map(len, columns)), len(np.unique(np.hstack(columns)))) == ([40, 5, 5], 50)
 
 
+@pytest.mark.slow
 def test_eval_refuses_table_settings_that_it_could_only_ignore(command, table_path, tmp_path):
     settings = {"TASK_COLUMN": "device", "TARGET_COLUMN": "load", "DROP_COLUMNS": ["age"]}
     options = *samples.overrides(**settings, STEPS=1, EVAL_EPISODES=8), "--data", table_path
@@ -196,6 +204,7 @@ def test_eval_refuses_table_settings_that_it_could_only_ignore(command, table_pa
     assert "Forecasts" not in command("eval", tmp_path, "-p", "TIME_COLUMN=False")[1]
 
 
+@pytest.mark.slow
 def test_a_run_that_draws_rows_at_random_is_not_asked_which_date(command, table_path, tmp_path):
     pl.read_csv(table_path).with_columns(due=pl.col("day")).write_csv(tmp_path / "two.csv")
     settings = {"TASK_COLUMN": "device", "TARGET_COLUMN": "load", "STEPS": 1, "EVAL_EPISODES": 2}
@@ -206,6 +215,7 @@ def test_a_run_that_draws_rows_at_random_is_not_asked_which_date(command, table_
     assert (status, "Forecasts" in out) == (0, False)
 
 
+@pytest.mark.slow
 def test_a_warm_start_brings_no_stage_of_a_curriculum(tmp_path):
     learner = distmeta.learned_optimizer(
         distmeta.Quadratic(), distmeta.LSTM((2,)), distmeta.Backprop(2),
@@ -213,11 +223,13 @@ def test_a_warm_start_brings_no_stage_of_a_curriculum(tmp_path):
     )  # fmt: skip
     first = toys.experiment(learner=learner, data=distmeta.problem_data(), steps=1, tasks=1)
     meta_train(first, tmp_path)
-    loaded = WarmStart(tmp_path).read(make_plan(first).abstract_state.meta, learner, first.data)
+    like = make_plan(first).abstract_state.meta
+    loaded = earlier_weights.read(WarmStart(tmp_path), like, learner, first.data)
     assert {name.split(".")[1] for name in loaded.arrays} == {"params"}
     assert "stage" in loaded.report["unused"]
 
 
+@pytest.mark.slow
 def test_a_graphs_embeddings_serve_only_its_own_nodes(command, graph_path, tmp_path):
     (tmp_path / "new").mkdir()
     for name, pairs in zip(("edges.csv", "labels.csv"), samples.planted_graph(), strict=True):

@@ -157,6 +157,8 @@ def test_the_step_compiles_for_256_devices_with_one_all_reduce():
 import jax, optax, numpy as np, distmeta as dm
 from distmeta.runtime.plan import make_plan
 from distmeta.runtime.step import lower_steps
+
+pytestmark = pytest.mark.slow
 jax.config.update("jax_num_cpu_devices", 256)
 data = dm.from_arrays(np.zeros((150, 28, 28, 1), "u1"), np.arange(150) % 25)
 experiment = dm.Experiment(dm.maml(dm.Conv4(5)), data, optax.adam(1e-3), steps=1, tasks=500)

@@ -127,6 +127,8 @@ def test_the_callers_gin_config_is_left_alone(home, table_path, tmp_path):
     program = f"""
 import gin, distmeta
 
+pytestmark = pytest.mark.slow
+
 @gin.configurable
 def TableNet(width=1): return width
 

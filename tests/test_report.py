@@ -25,6 +25,7 @@ class Page(html.parser.HTMLParser):
             self.rows[-1].append(text.strip())
 
 
+@pytest.mark.slow
 def test_seeds_are_pooled_beside_baselines_and_names_stay_text(command, table_path, tmp_path):
     shared = {"TASK_COLUMN": "device", "TARGET_COLUMN": "load", "STEPS": 2, "EVAL_EPISODES": 8}
     runs = {"a": {}, "<script>b": {"SEED": 1}, "other": {"DROP_COLUMNS": ["day"]}}

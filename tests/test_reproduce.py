@@ -3,9 +3,13 @@
 import subprocess
 import sys
 
+import pytest
+
 from distmeta.config.recipes import shipped
 from tests import samples
 from tools import reproduce
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_run_fills_its_own_row_and_leaves_the_rest_of_the_page(tmp_path):

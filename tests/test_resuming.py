@@ -51,6 +51,7 @@ def edit():
     edit()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "changes", "part"),
     [
@@ -90,6 +91,7 @@ def test_other_versions_chunks_and_spellings_of_the_code_resume(edit, tmp_path):
     assert meta_train(experiment(steps=8, devices_per_task=2), tmp_path).result["last_step"] == 8
 
 
+@pytest.mark.slow
 def test_a_version_of_jax_with_other_random_numbers_resumes(tmp_path):
     with jax.threefry_partitionable(False):
         meta_train(experiment(steps=4), tmp_path)
@@ -125,6 +127,7 @@ def test_an_edit_that_shows_only_at_trained_weights_is_refused(edit, tmp_path):
         distmeta.evaluate(steep(), tmp_path)
 
 
+@pytest.mark.slow
 def test_a_run_continues_elsewhere_after_a_fix_and_stays_as_it_was(finished, edit, tmp_path):
     before = samples.contents(finished)
     whole = meta_train(experiment(steps=16), tmp_path / "whole").result
@@ -147,6 +150,7 @@ def test_only_runs_that_compute_the_same_are_pooled_as_seeds(finished, tmp_path)
     assert [[run.seed for run in group] for group in grouped(runs)] == [["0", "1"], ["2"]]
 
 
+@pytest.mark.slow
 def test_a_new_length_stretches_the_schedule_and_the_config_still_repeats(command, tmp_path):
     def train(name, *options, recipe="sinusoid_maml"):
         return command("train", recipe, "--workdir", tmp_path / name, *options)[0]

@@ -34,7 +34,8 @@ def test_the_result_is_the_mean_and_interval_of_the_test_episodes(unbroken):
     workdir, run = unbroken
     experiment = toys.experiment()
     tasks = experiment.data.sample(grid(0, "test", np.zeros(1, int), np.arange(7)))
-    mse = jax.vmap(experiment.learner.evaluate, (None, 0, None))(run.meta, tasks, None)["mse"]
+    evaluate = jax.vmap(experiment.learner.evaluate, (None, 0, None))
+    mse = evaluate(run.meta, tasks, jax.random.key(0))["mse"]
     expected = [{"mean": x.mean(), "ci95": 1.96 * x.std(ddof=1) / 7**0.5} for x in np.array(mse.T)]
     toys.assert_close(run.result["by_inner_step"]["mse"], expected)
     assert run.result["metrics"]["mse"] == run.result["by_inner_step"]["mse"][-1]
@@ -53,13 +54,14 @@ def test_tensorboard_events_hold_the_logged_numbers(unbroken):
 
 
 def test_the_checkpoint_is_chosen_on_validation(tmp_path, unbroken):
-    scores = itertools.cycle([1.0, 3.0, 2.0])
+    scores = itertools.chain([0.0], itertools.cycle([1.0, 3.0, 2.0]))  # The first only tries it.
     learner = dataclasses.replace(toys.experiment().learner, score=lambda means: next(scores))
     result = meta_train(toys.experiment(learner=learner, keep_checkpoints=1), tmp_path).result
     assert (result["step"], samples.saved_steps(tmp_path)) == (8, [8, 12])
     assert result["params_sha256"] == unbroken[1].result["params_sha256"]
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_saves_and_the_next_attempt_finishes_the_same(tmp_path, unbroken, number):
     interrupt = Action(lambda step, meta: os.kill(os.getpid(), number), Every(at=[5]))

@@ -32,10 +32,10 @@ def test_fine_tuning_follows_the_order_in_which_layers_run():
             return self.a(self.z(x))
 
     deep = MLP(1, [2] * 12)
-    frozen = Network(deep, fine_tune_from="dense_9").roles(X).frozen
+    frozen = Network(deep, fine_tune_from="dense_9").layout(X).roles.frozen
     assert layers(frozen) == {f"dense_{i}" for i in range(9)}
-    assert layers(Network(deep, frozen=["dense_1"]).roles(X).frozen) == {"dense_1"}
-    assert layers(Network(Backwards(), fine_tune_from="a").roles(X).frozen) == {"z"}
+    assert layers(Network(deep, frozen=["dense_1"]).layout(X).roles.frozen) == {"dense_1"}
+    assert layers(Network(Backwards(), fine_tune_from="a").layout(X).roles.frozen) == {"z"}
 
 
 @pytest.mark.parametrize(
@@ -54,6 +54,7 @@ def test_a_pattern_that_does_nothing_is_an_error(options, message):
         make_plan(toys.experiment(learner=distmeta.maml(Network(MLP(1), **options))))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LEARNERS)
 def test_frozen_weights_keep_their_bits_under_weight_decay(name):
     learner = getattr(distmeta, name)(Network(MLP(1, [4, 4]), frozen=["dense_0"]))
@@ -87,6 +88,7 @@ def earlier(tmp_path_factory):
     return path
 
 
+@pytest.mark.slow
 def test_a_warm_start_under_a_new_prefix_is_exact_and_reported(earlier, tmp_path):
     learner = distmeta.maml(Network(Wrapped(), frozen=["dense_0"]))
     warm = WarmStart(earlier, rename={"": "body"}, skip=["body/head"])
@@ -118,6 +120,7 @@ def test_a_warm_start_that_does_not_fit_writes_nothing(options, message, earlier
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_pretrained_adaptor_beats_a_random_one_and_resumes_without_its_source(command, tmp_path):
     x, y = samples.waves(np.arange(1, 25), 12)
     np.savez(tmp_path / "bands.npz", x=x, y=y)

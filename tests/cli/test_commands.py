@@ -22,6 +22,7 @@ def finished(tmp_path_factory):
     return workdir
 
 
+@pytest.mark.slow
 def test_the_saved_config_repeats_the_run(command, finished, tmp_path):
     assert command("train", finished / "config.gin", "--workdir", tmp_path)[0] == 0
     first, second = (samples.result_of(run) | {"train_seconds": 0} for run in (finished, tmp_path))
@@ -54,6 +55,7 @@ def test_eval_repeats_the_result_takes_overrides_and_writes_nothing(command, fin
     assert samples.contents(finished) == before
 
 
+@pytest.mark.slow
 def test_eval_refuses_other_weights_and_another_class_split(command, omniglot_path, tmp_path):
     data = shutil.copytree(omniglot_path, tmp_path / "data", ignore=lambda *_: ["splits"])
     options = (
@@ -152,6 +154,7 @@ def test_a_dry_run_prints_the_config_and_writes_nothing(command, tmp_path):
     assert (status, "TASKS = 25" in out, list(tmp_path.iterdir())) == (0, True, [])
 
 
+@pytest.mark.slow
 def test_a_users_recipe_can_include_import_scope_and_displace(command, tmp_path):
     (tmp_path / "my_actions.py").write_text(
         "import gin, pathlib\n"

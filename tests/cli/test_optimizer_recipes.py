@@ -25,6 +25,7 @@ rest/Group.network = @Fixed()
 """
 
 
+@pytest.mark.slow
 def test_a_run_is_scored_beside_its_baselines_plotted_and_reported(command, tmp_path):
     sizes = overrides(STEPS=2, WINDOW=2, INNER_STEPS=30, EVAL_EPISODES=2)
     run, report = tmp_path / "run", tmp_path / "report.html"

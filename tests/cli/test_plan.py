@@ -33,6 +33,7 @@ def test_arithmetic_and_idle_chips_are_as_counted_by_hand():
     assert ["TASKS=128" in plan["advice"][0], "slower" in plan["advice"][1]] == [True, True]
 
 
+@pytest.mark.slow
 def test_a_job_that_does_not_fit_exits_2():
     job = "sinusoid_maml", "-p", f"MLP.hidden={[10000] * 11}", "--target"
     status, plan, err = planned(*job, "v5e-16")
@@ -56,6 +57,7 @@ def test_a_target_that_makes_no_sense_is_refused(options, message, command, monk
     assert (status, message in err) == (2, True), err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("label", "BCD" if HAS_COMPILER else "B")
 def test_maml_on_an_h100_has_few_launches_and_no_grouped_convolution(label, tmp_path):
     arguments = ours.train_arguments(WORKLOADS[label], 1, tmp_path)[:-2]
@@ -65,6 +67,7 @@ def test_maml_on_an_h100_has_few_launches_and_no_grouped_convolution(label, tmp_
     assert label == "D" or 0 < plan["launches"] <= 900
 
 
+@pytest.mark.slow
 def test_native_convolutions_are_counted_as_grouped(omniglot_path):
     pins = "-p", 'Forms.convolution="native"', *overrides(FILTERS=2)
     _, plan, _ = planned("omniglot_maml", "--data", omniglot_path, "--target", "a100", *pins)

@@ -21,6 +21,7 @@ from tests.shrinking import IMAGES, SHORT, shrinking
 WITH_OWN_MODEL = "omniglot_maml omniglot_protonet mini_imagenet_protonet_resnet12 folder_pretrained"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", recipes.shipped())
 def test_each_recipe_runs_and_its_saved_config_repeats_it(recipe, command, tmp_path, request):
     on_mlp = recipe.startswith(IMAGES) and recipe not in WITH_OWN_MODEL.split()
@@ -42,6 +43,7 @@ def test_each_recipe_runs_and_its_saved_config_repeats_it(recipe, command, tmp_p
     assert results[0] == results[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", recipes.shipped())
 def test_each_recipe_lowers_for_tpus_and_gpus(recipe, request):
     parser = argparse.ArgumentParser()
@@ -81,6 +83,7 @@ def test_the_default_omniglot_recipes_face_the_same_test(omniglot_path):
     assert len(learners) == 11
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("learner", ["anil", "r2d2"])
 def test_other_ways_at_evaluation_work_or_are_explained(learner, command, omniglot_path, tmp_path):
     options = "--data", omniglot_path, "--workdir", tmp_path, *SHORT, *overrides(WAYS=2)
@@ -95,6 +98,7 @@ def test_other_ways_at_evaluation_work_or_are_explained(learner, command, omnigl
         assert json.loads(out)["metrics"] != samples.result_of(tmp_path)["metrics"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("learner", ["maml", "meta_sgd"])
 def test_an_inner_rate_at_evaluation_counts_or_is_refused(learner, command, tmp_path):
     assert command("train", f"sinusoid_{learner}", "--workdir", tmp_path, *SHORT)[0] == 0
@@ -122,6 +126,7 @@ def forget(weights, apply, loss, x, y):
 """
 
 
+@pytest.mark.slow
 def test_a_users_loss_metric_and_adaptation_are_bound_in_gin(command, tmp_path):
     (tmp_path / "own_parts.py").write_text(OWN_PARTS)
     lines = "import own_parts", "OUTPUTS = 2", "maml.inner = @forget", "Network.loss = @gaussian"

@@ -32,6 +32,7 @@ def test_synthetic_spectra(spectrum, expected):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", "CF")
 def test_a_file_is_read_by_entry_and_never_whole(order, tmp_path, monkeypatch):
     rng = np.random.default_rng(0)

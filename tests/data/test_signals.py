@@ -80,8 +80,9 @@ def test_windows_padded_with_nan_are_read_without_it(read):
     padded[0, 30:] = np.nan
     support = source.format.support(x, y)
     (queries,) = support.format.queries(padded)
-    np.testing.assert_array_equal(queries.inputs[1:], support.inputs[1:])
-    np.testing.assert_array_equal(queries.inputs[0], support.inputs[0, np.arange(64) % 30])
+    values, mask = queries.inputs
+    assert mask.sum(1).tolist() == [30] + [64] * 39
+    np.testing.assert_array_equal(values, support.inputs * mask[..., None])
     padded[3, 5] = np.nan
     with pytest.raises(InputError, match="Input 3 holds NaN"):
         read(x=padded, y=y)

@@ -216,6 +216,7 @@ def test_ridge_solves_the_normal_equations(shape):
     np.testing.assert_allclose(ridge_path(x, y)(0.3)(x), ones @ weights, atol=1e-10)
 
 
+@pytest.mark.slow
 def test_a_trained_model_beats_the_baselines_in_the_targets_units(read, tmp_path):
     def mae(outputs, y):
         return abs(outputs.ravel() - y)

@@ -65,6 +65,7 @@ def files(tmp_path_factory):
     return here
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", inputs.QUESTIONS)
 def test_each_kind_of_model_answers_as_it_did(kind, files, command, tmp_path):
     support, query = (files / name for name in inputs.QUESTIONS[kind])
@@ -78,6 +79,7 @@ def test_each_kind_of_model_answers_as_it_did(kind, files, command, tmp_path):
         assert_frame_equal(pl.read_csv(tmp_path / "out.csv"), expected, rel_tol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", sorted(inputs.COMMANDS.keys() - {"own"}))
 def test_each_kind_of_run_scores_as_it_did_and_resumes(kind, files, command, tmp_path, monkeypatch):
     monkeypatch.chdir(files)
@@ -91,6 +93,7 @@ def test_each_kind_of_run_scores_as_it_did_and_resumes(kind, files, command, tmp
     assert (samples.result_of(run)["last_step"], samples.result_of(run)["forecast"]) == (7, None)
 
 
+@pytest.mark.slow
 def test_a_run_from_python_resumes_but_not_on_another_model(tmp_path):
     run = shutil.copytree(FOLDER / "python/run", tmp_path / "run")
     experiment = inputs.from_python(steps=7)

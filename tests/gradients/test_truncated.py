@@ -55,6 +55,7 @@ def test_the_known_answers():
     assert (exact(20, 20), exact(20, 5)) == pytest.approx((261.4, 93.3), abs=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [20, 18])
 @pytest.mark.parametrize(
     ("estimator", "windows", "cut"),

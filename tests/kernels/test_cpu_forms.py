@@ -16,6 +16,8 @@ from distmeta.models.architectures.conv1d import Adaptor
 from tests.kernels.derivatives import derivatives, normal, path, stock_convolve, stock_pool
 from tests.toys import assert_close
 
+pytestmark = pytest.mark.optimised
+
 convolve = functools.partial(convolution.convolve, geometry=convolution.centred(3))
 
 

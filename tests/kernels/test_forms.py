@@ -21,6 +21,8 @@ from distmeta.models.architectures.conv_block import ConvBlock, Statistics
 from tests.kernels.derivatives import derivatives, normal, path, stock_convolve
 from tests.toys import assert_close
 
+pytestmark = pytest.mark.optimised
+
 FORMS = [("cpu", "products"), ("gpu", "products"), ("gpu", "per_task"), ("tpu", "native")]
 wide = functools.partial(normal, dtype=np.float64)
 

@@ -2,10 +2,13 @@ import subprocess
 import sys
 
 import psutil
+import pytest
 
 from tests import samples
 from tests.launch.conftest import ROOT
 from tools.fault_drill import running, wait_for
+
+pytestmark = pytest.mark.slow
 
 LOCAL = [sys.executable, ROOT / "launch/local.py"]
 

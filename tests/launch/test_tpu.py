@@ -28,6 +28,8 @@ def pause(step, meta, folder, note):
 """
 RECIPE = """
 import mine
+
+pytestmark = pytest.mark.slow
 include "sinusoid_maml.gin"
 STEPS = 8
 EVAL_EVERY = 4

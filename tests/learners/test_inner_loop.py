@@ -92,6 +92,7 @@ def temporary_bytes(make, inner, model, task):
     return compiled.memory_analysis().temp_size_in_bytes
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="cuDNN adds workspace of its own")
 def test_long_unrolls_fit_in_little_memory():
     task = tasks.images(28, ways=5, queries=5)

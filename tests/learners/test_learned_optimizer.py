@@ -154,6 +154,7 @@ def test_the_sweep_comes_within_a_sixth_of_each_best_rate():
     assert abs(sweep(lambda powers: abs(powers - best), 4) - best).max() <= 1 / 16
 
 
+@pytest.mark.slow
 def test_baselines_are_optaxs_tuned_on_validation_for_each_variant(tmp_path):
     def bowl(key, curvature):
         return BOWL[0], lambda x, key: curvature * x**2 / 2
@@ -200,6 +201,7 @@ def test_tricks_wrap_training_and_one_diverging_problem_harms_no_other(tmp_path)
     assert (run.result["baselines"], run.result["metrics"]["diverged"]["mean"]) == ({}, 0)
 
 
+@pytest.mark.slow
 def test_a_curriculum_with_imitation_resumes_across_its_stages(tmp_path):
     imitation = Imitation([Fixed("sgd", 0.5), Fixed("nesterov", 0.2)], share=0.5)
     options = {"imitation": imitation, "longer": None, "tuning_problems": None}

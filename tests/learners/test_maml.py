@@ -13,6 +13,7 @@ from tests.learners.tasks import KEY, images, loss_of, random_meta
 from tests.toys import assert_close
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("pool", "transductive"), [("max", False), ("stride", True)])
 def test_conv4_matches_finite_differences(pool, transductive):
     with jax.enable_x64():
@@ -45,6 +46,8 @@ def stock_conv4(params, x, pool, statistics=None):
     return nn.Dense(3).apply({"params": params["head"]}, x), used
 
 
+@pytest.mark.optimised
+@pytest.mark.slow
 @pytest.mark.parametrize(("pool", "transductive"), [("max", True), ("stride", False)])
 def test_conv4_matches_reverse_mode_on_stock_layers(pool, transductive):
     task = images(20)
@@ -85,6 +88,7 @@ def test_both_modes_handle_a_model_without_a_forward_derivative():
     assert_close(gradient(sine, "mixed"), gradient(jnp.sin, "mixed"))
 
 
+@pytest.mark.slow
 def test_evaluation_scores_every_inner_step_and_agrees_with_predict():
     task = images(16)
     learner = maml(Conv4(3, 4), InnerLoop(0.1, 1, eval_steps=3))

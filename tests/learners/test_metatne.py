@@ -43,6 +43,7 @@ def transformed(weights, x):
     return norm(weights["norm"], x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("blocks", [1, 2])
 def test_logits_are_those_of_each_query_alone_with_the_support_in_any_order(blocks):
     transformer = SetTransformer(8, 2, 7, blocks)
@@ -94,6 +95,7 @@ def test_logistic_regression_reaches_scipys_minimum(classes, scale):
     np.testing.assert_allclose(found, np.exp(logits(best)), atol=5e-3)
 
 
+@pytest.mark.slow
 def test_the_losses_and_the_schedule():
     learner = distmeta.metatne(SetTransformer(8, 2, 7, dropout=0), features=6, weight_penalty=0.5)
     task = Nodes(np.arange(2), np.arange(2, 5), np.arange(5, 8), np.array([1, 0, 0]), 9)
@@ -117,6 +119,7 @@ def test_the_losses_and_the_schedule():
     assert shares == [1, pytest.approx(1 / 1.1, abs=0.01), pytest.approx(0.5, abs=0.01)]
 
 
+@pytest.mark.slow
 def test_each_kind_of_step_moves_only_its_own_weights(graph_path):
     learner = distmeta.metatne(SetTransformer(4, 2, 3), features=4, decay=1e9, decay_every=1)
     data, tasks = distmeta.graph(graph_path), {"train": 2, "structure": 9}
@@ -132,6 +135,7 @@ def test_each_kind_of_step_moves_only_its_own_weights(graph_path):
     assert [state[0].count for state in states[2].optimizers.values()] == [1, 1]
 
 
+@pytest.mark.slow
 def test_it_learns_planted_groups_and_ranks_all_nodes_for_a_new_one(command, graph_path, tmp_path):
     run, model, out = tmp_path / "run", tmp_path / "model", tmp_path / "ranks.csv"
     sizes = {"STEPS": 300, "DECAY_EVERY": 150, "EDGES": 1024, "FEATURES": 16, "TASKS": 2}
@@ -185,6 +189,7 @@ def test_it_learns_planted_groups_and_ranks_all_nodes_for_a_new_one(command, gra
             distmeta.load(model).adapt(support)
 
 
+@pytest.mark.slow
 def test_a_run_that_ends_before_its_first_episode_says_so(command, graph_path, tmp_path):
     sizes = samples.overrides(STEPS=2, TASKS=1, EDGES=8, EVAL_EPISODES=2)
     status, _, err = command(

@@ -52,6 +52,7 @@ def test_a_query_depends_on_the_support_and_on_no_other_query(model):
     assert not np.allclose(run(queries, support // 2), together, atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -205,6 +206,7 @@ def test_wrong_options_are_refused(options, message):
         Network(MLP(1), **options)
 
 
+@pytest.mark.slow
 def test_bfloat16_computes_narrowly_for_float32_meta_parameters():
     task = tasks.images(8, ways=3)
     wide, narrow = (

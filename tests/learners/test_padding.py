@@ -70,6 +70,7 @@ def padded(task, seed, by_mask=True, rows=11):
     return task._replace(**parts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LEARNERS)
 def test_random_padding_changes_neither_the_loss_nor_the_meta_gradient(name):
     learner, task = LEARNERS[name]
@@ -139,6 +140,7 @@ class Tracking(nn.Module):
 NET = MLP(3, (4,))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("learner", "by_mask"),
     [

@@ -120,11 +120,13 @@ def median_distance(estimator, batch, rate, steps):
     return np.median(distances)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("estimator", ["oracle", "explicit", "lissa"])
 def test_small_batches_find_the_subspace(estimator):
     assert median_distance(estimator, 8, 0.01, 50_000) < 0.02
 
 
+@pytest.mark.slow
 def test_lissa_beats_inverting_a_sample_and_two_estimates_beat_one():
     found = [median_distance(name, 32, 0.0025, 20_000) for name in ("lissa", "naive++", "naive")]
     assert found == sorted(found)
@@ -160,6 +162,7 @@ def test_a_users_matrix_is_learned_and_its_features_export(command, matrix_path,
     assert command("predict", tmp_path / "model", "--support", matrix_path, *out)[0] == 2
 
 
+@pytest.mark.slow
 def test_a_networks_features_export(tmp_path):
     data, learner = distmeta.puddle_world(2, 4), distmeta.subspace(hidden=(9, 8), norm="sampled")
     run = distmeta.meta_train(toys.experiment(learner=learner, data=data, steps=1), tmp_path)

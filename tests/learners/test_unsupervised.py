@@ -108,6 +108,7 @@ def direction(weights, w, xs, states):
     return capped((delta - w * max((delta * w).mean(), 0)) / np.sqrt(12)) - w / 7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("widths", "own_backward"), [((7, 3), True), ((4, 6, 5, 3), False)])
 def test_a_step_of_the_rule_against_its_equations_at_any_depth_and_width(widths, own_backward):
     rule = RULE.clone(own_backward=own_backward)
@@ -160,6 +161,7 @@ def test_the_meta_objective():
     assert found["accuracy"] == pytest.approx(((b @ w).argmax(1) == y.argmax(1)).mean())
 
 
+@pytest.mark.slow
 def test_the_meta_gradient_matches_finite_differences_and_labels_never_reach_the_network():
     with jax.enable_x64():
         learner = distmeta.unsupervised_rule(RULE, (), 5, Backprop(2), 10, shots=2, image_classes=2)
@@ -210,6 +212,7 @@ def test_a_mixture_lies_in_its_latent_dimensions_under_noise():
     np.testing.assert_allclose(task.unlabelled(KEY, 20_000).mean(0), x.mean((0, 1, 2)), atol=0.03)
 
 
+@pytest.mark.slow
 def test_a_rule_is_tested_on_other_data_and_trains_a_network_from_its_export(command, tmp_path):
     run, options = (
         tmp_path / "run",

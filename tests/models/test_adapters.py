@@ -62,6 +62,7 @@ def checked(learner):
     return learner, first_meta(learner, TASK)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("module", zoo.LINEN.values(), ids=zoo.LINEN)
 def test_a_linen_model_has_the_meta_gradient_of_plain_jax(module):
     learner, meta = checked(distmeta.maml(Network(module, transductive=True), INNER))
@@ -69,6 +70,7 @@ def test_a_linen_model_has_the_meta_gradient_of_plain_jax(module):
     assert_same_gradient(gradient(learner, meta, TASK), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", zoo.NNX.values(), ids=zoo.NNX)
 def test_an_nnx_model_has_the_meta_gradient_of_plain_jax_and_is_left_alone(make):
     module = make(nnx.Rngs(0))
@@ -119,6 +121,7 @@ def test_features_are_the_heads_input_however_it_is_wrapped(model):
     assert gradient(learner, meta, TASK)["model"]["body"]["kernel"].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["weight norm", "a skip past it", "a subclass of Dense", "NNX", "functions"]
 )

@@ -36,6 +36,7 @@ def test_rastrigin_has_its_minimum_at_a_random_place():
     assert -2 <= min(optima) < -1 < 1 < max(optima) <= 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("filters", [(), (3, 2)], ids=["mlp", "convnet"])
 def test_a_classifier_against_stock_layers(filters):
     image = np.random.default_rng(0).integers(256, size=(1, 9, 9, 1), dtype=np.uint8)

@@ -15,6 +15,8 @@ from tests import faults, samples
 from tests.samples import overrides
 from tools.fault_drill import running
 
+pytestmark = pytest.mark.slow
+
 SHORT = ["sinusoid_maml", *overrides(STEPS=12, TASKS=5, LOG_EVERY=2, EVAL_EVERY=2, EVAL_EPISODES=7)]
 
 

@@ -54,6 +54,7 @@ def task_by_task():
     return jax.tree.map(lambda *x: np.mean(x, 0), *each)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("devices", "chunk", "per_task"),
     [(1, 2, 1), (2, 1, 1), (3, 1, 1), (8, 1, 1), (4, 1, 2), (2, 3, 2)],
@@ -74,6 +75,7 @@ def test_memory_does_not_grow_with_the_batch():
     assert temporary(64) < 1.05 * temporary(4)
 
 
+@pytest.mark.slow
 def test_memory_falls_as_more_devices_share_a_task():
     def per_device(count):
         experiment = toys.experiment(
@@ -87,6 +89,7 @@ def test_memory_falls_as_more_devices_share_a_task():
     assert four < 0.85 * two
 
 
+@pytest.mark.slow
 def test_a_step_holds_one_collective():
     text = compiled(conv_experiment(), devices=4).as_text()
     collectives = re.findall(r" (all-\w+|all-to-all|reduce-scatter|collective-\w+)\(", text)

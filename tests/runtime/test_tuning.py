@@ -46,6 +46,7 @@ def timed(monkeypatch):
     return plans
 
 
+@pytest.mark.slow
 def test_the_quickest_is_chosen_recorded_and_reused_at_other_rates(tmp_path, timed):
     distmeta.meta_train(experiment(), tmp_path / "first")
     (first,) = topologies(tmp_path / "first")
@@ -78,6 +79,7 @@ def test_pins_hold_and_a_form_that_fails_is_left_out(tmp_path, timed, monkeypatc
     assert (held, "no tiling" in caplog.text) == ({("selection", False, 2)}, True)
 
 
+@pytest.mark.optimised
 def test_a_stopped_run_resumes_with_its_own_choice_to_the_same_bits(tmp_path, monkeypatch):
     def stop(step, meta):
         os.kill(os.getpid(), signal.SIGTERM)

@@ -41,6 +41,7 @@ def lstm(tmp_path_factory):
     return trained(tmp_path_factory.mktemp("lstm"), Quadratic(2, 2), LSTM((4,), scale=0.01))[0]
 
 
+@pytest.mark.slow
 def test_an_export_repeats_its_result_in_a_plain_optax_loop_from_a_saved_state(tmp_path):
     first = [np.full((2, 3), i + 1, np.float32) for i in range(5)]
 
@@ -92,6 +93,7 @@ def test_a_users_own_network_must_be_given_again(tmp_path):
     np.testing.assert_allclose(found.x["a"], [0, 2 * (1 - rate) ** 5], 1e-5)
 
 
+@pytest.mark.slow
 def test_a_swarm_minimises_with_any_number_of_particles_and_coordinates(tmp_path):
     swarm = distmeta.Swarm((4,), entropy=0)
     export, _ = trained(
@@ -114,6 +116,7 @@ def test_a_swarm_minimises_with_any_number_of_particles_and_coordinates(tmp_path
         distmeta.minimise(objective, [starts, starts[1:]], export)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["inner", "outer"])
 def test_it_is_bound_in_gin_and_may_not_change_on_resume(where, lstm, command, tmp_path):
     own, run = shutil.copytree(lstm, tmp_path / "own"), tmp_path / "run"

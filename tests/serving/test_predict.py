@@ -69,6 +69,7 @@ def predict(command, tmp_path):
     return predict
 
 
+@pytest.mark.slow
 def test_seven_new_classes_with_uneven_shots_get_their_names(images_run, predict, tmp_path):
     support = samples.write_folder(tmp_path / "support", range(20, 27), [0])
     samples.write_folder(support, [22], [1, 2, 3])
@@ -116,6 +117,7 @@ def test_an_export_answers_as_its_run_in_a_fresh_process(images_run, command, pr
     assert (moved.parent / "again.csv").read_bytes() == (moved.parent / "answers.csv").read_bytes()
 
 
+@pytest.mark.slow
 def test_an_export_is_never_overwritten_and_damage_shows(table_run, command, tmp_path):
     out = tmp_path / "model"
     assert [command("export", table_run, out)[0] for _ in range(2)] == [0, 2]
@@ -176,6 +178,7 @@ def test_what_cannot_be_answered_is_explained(table_run, command, predict, tmp_p
         assert "would overwrite" in command("predict", table_run, "--support", support, *options)[2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("learner", ["r2d2", "maml"])
 def test_a_table_of_classes_gets_names(learner, table_path, tmp_path):
     frame = pl.read_csv(table_path)
@@ -225,6 +228,7 @@ def test_a_querys_columns_may_have_any_name_and_its_tasks_any_case(table_run, pr
     assert [rows[0][name] for name in ("query_prediction", "*", "^d.*$")] == ["a", "b", "c"]
 
 
+@pytest.mark.slow
 def test_no_file_is_replaced_but_earlier_answers_that_nothing_reads(command, table_path, tmp_path):
     data = tmp_path / ("a long name " * 9) / "loads.csv"
     data.parent.mkdir()
