@@ -136,7 +136,7 @@ def test_a_tie_sends_the_gradient_to_one_pixel():
 
 def test_the_signal_adaptor_is_three_stock_convolutions():
     x = jax.random.normal(jax.random.key(0), (2, 21, 3))
-    found, variables = Adaptor(4).init_with_output(jax.random.key(1), x)
+    found, variables = Adaptor(4).init_with_output(jax.random.key(1), x, None)
     for i, size in enumerate((7, 5, 3)):
         layer = variables["params"][f"conv_{i}"]
         params = {**layer, "kernel": layer["kernel"].reshape(size, -1, 4 << i)}

@@ -56,6 +56,7 @@ def layers(draw):
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
 @settings(max_examples=10)
 @given(layer=layers())
+@pytest.mark.slow
 def test_products_match_the_native_convolution(platform, layer):
     (x, kernel), geometry = layer
     arrays = wide(*x), 0.1 * wide(*kernel)
@@ -73,6 +74,7 @@ def test_products_match_the_native_convolution(platform, layer):
         ((20,), (17,), 40, 1, True),
     ],
 )
+@pytest.mark.slow
 def test_long_windows_match_on_a_cpu(size, window, filters, stride, is_native, monkeypatch):
     monkeypatch.setattr(gathers, "_GROUP_VALUES", 500)
     axes = len(size)
@@ -108,6 +110,7 @@ def test_a_block_is_a_convolution_then_batch_norm_then_pooling(platform, pool, f
 
 @pytest.mark.parametrize(("platform", "form"), FORMS)
 @pytest.mark.parametrize(("axes", "stride"), [((0, 0), 2), ((0, None), 1), ((None, 4), 1)])
+@pytest.mark.slow
 def test_vectorised_tasks_may_share_the_images_the_kernel_or_neither(platform, form, axes, stride):
     def stepped(layer, x, kernel):
         gradient = jax.grad(lambda kernel: jnp.sin(layer(x, kernel)).mean())(kernel)
@@ -131,6 +134,7 @@ def test_vectorised_tasks_may_share_the_images_the_kernel_or_neither(platform, f
 @pytest.mark.parametrize(
     ("platform", "written_out"), [("gpu", False), ("gpu", True), ("cpu", True)]
 )
+@pytest.mark.slow
 def test_an_inner_loop_is_the_same_however_it_is_written(steps, platform, written_out):
     def loss(w, x):
         return jnp.cos(x @ w).sum()
