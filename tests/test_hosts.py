@@ -17,6 +17,8 @@ from tests.toys import assert_close
 from tools import fault_drill
 from tools.fault_drill import running, wait_for
 
+pytestmark = pytest.mark.slow
+
 SHORT = ["sinusoid_maml", *overrides(STEPS=12, TASKS=5, LOG_EVERY=2, EVAL_EVERY=4, EVAL_EPISODES=7)]
 
 
@@ -157,8 +159,6 @@ def test_the_step_compiles_for_256_devices_with_one_all_reduce():
 import jax, optax, numpy as np, distmeta as dm
 from distmeta.runtime.plan import make_plan
 from distmeta.runtime.step import lower_steps
-
-pytestmark = pytest.mark.slow
 jax.config.update("jax_num_cpu_devices", 256)
 data = dm.from_arrays(np.zeros((150, 28, 28, 1), "u1"), np.arange(150) % 25)
 experiment = dm.Experiment(dm.maml(dm.Conv4(5)), data, optax.adam(1e-3), steps=1, tasks=500)

@@ -13,6 +13,8 @@ from distmeta import InputError
 from tests import samples
 from tests.samples import overrides
 
+pytestmark = pytest.mark.slow
+
 NETS = """
 import pathlib
 
@@ -126,8 +128,6 @@ def test_an_exports_digest_covers_its_config_and_code(name, home, tmp_path):
 def test_the_callers_gin_config_is_left_alone(home, table_path, tmp_path):
     program = f"""
 import gin, distmeta
-
-pytestmark = pytest.mark.slow
 
 @gin.configurable
 def TableNet(width=1): return width

@@ -29,4 +29,4 @@ def test_a_run_fills_its_own_row_and_leaves_the_rest_of_the_page(tmp_path):
     )
     assert rows["sinusoid_finetune"].endswith(" x CPU core | 2.19 | Finn et al. 2017 |")
     assert rows["omniglot_maml"].startswith(kept)
-    assert "not run to the end" in rows["omniglot_protonet"]
+    assert "not measured" in rows["omniglot_protonet"]

@@ -23,7 +23,7 @@ HEADER = (
 )
 # The table holds the few-shot recipes that come with their data.
 IN_TABLE = ("cifar_fs_", "mini_imagenet_", "mixture_protonet", "omniglot_", "sinusoid_", "tfds_")
-NOT_RUN = ["", "not run to the end", "", ""]
+NOT_RUN = ["", "not measured", "", ""]
 
 FINN, SNELL = "Finn et al. 2017", "Snell et al. 2017"
 # A star marks a figure that was read in others' tables, and not in the paper itself.

@@ -11,6 +11,8 @@ from tests import samples
 from tests.launch.conftest import ROOT
 from tools.fault_drill import running, wait_for
 
+pytestmark = pytest.mark.slow
+
 LAUNCHER = [sys.executable, "-P", "-m", "launch.tpu"]
 POD = ["pod", "--zone=nowhere-a", "--project=none"]
 AWKWARD = """it's "$HOME" `id` $(id) \\ ; é"""
@@ -28,8 +30,6 @@ def pause(step, meta, folder, note):
 """
 RECIPE = """
 import mine
-
-pytestmark = pytest.mark.slow
 include "sinusoid_maml.gin"
 STEPS = 8
 EVAL_EVERY = 4
