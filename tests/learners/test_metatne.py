@@ -81,7 +81,7 @@ def test_the_scores_of_an_episode(log_odds):
 
 @pytest.mark.parametrize(("classes", "scale"), [(2, 1), (2, 30), (4, 3)])
 def test_logistic_regression_reaches_scipys_minimum(classes, scale):
-    x, y = scale * RNG.normal(size=(11, 5)) + 3, np.arange(11) % classes
+    x, y = scale * np.random.default_rng(1).normal(size=(11, 5)) + 3, np.arange(11) % classes
 
     def logits(w):
         found = np.c_[x, np.ones(11)] @ w.reshape(6, -1)
