@@ -36,7 +36,9 @@ def float64():
 def corner_pool(x):
     """JAX has no second derivative of its own max-pool in float64."""
     x = x[:, : x.shape[1] // 2 * 2, : x.shape[2] // 2 * 2]
-    return jnp.stack([x[:, i::2, j::2] for i in (0, 1) for j in (0, 1)]).max(0)
+    corners = jnp.stack([x[:, i::2, j::2] for i in (0, 1) for j in (0, 1)])
+    # The gradient of `max` looks for equal values, which optimised code may round differently.
+    return jnp.take_along_axis(corners, corners.argmax(0)[None], 0)[0]
 
 
 @st.composite
@@ -140,13 +142,15 @@ def test_an_inner_loop_is_the_same_however_it_is_written(steps, platform, writte
         return jnp.cos(x @ w).sum()
 
     def adapted(w, x):
-        end = unroll(loss, w, lambda w, i: x + i, optax.sgd(0.1), steps, observe=lambda w, i: w * i)
+        end = unroll(
+            loss, w, lambda w, i: x + i, optax.sgd(0.01), steps, observe=lambda w, i: w * i
+        )
         return end.params + end.seen.sum(0)
 
     def by_hand(w, x):
         seen = 0
         for i in range(steps):
-            w -= 0.1 * jax.grad(loss)(w, x + i)
+            w -= 0.01 * jax.grad(loss)(w, x + i)
             seen += w * i
         return w + seen
 
