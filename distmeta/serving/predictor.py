@@ -88,8 +88,8 @@ class Predictor:
         episode, own_loss, classes = self.episode, self.learner.prediction.own_loss, None
         more: tuple = ()
         # One output for a whole number may be a count, unless the episodes say that it is a class.
-        is_open = own_loss and episode.classes is None and self._width == 1
-        if has_ways(episode.support_y) and not is_open:
+        may_count = own_loss and episode.classes is None
+        if has_ways(episode.support_y) and not (may_count and self._width == 1):
             x, y, classes = self._labelled(x, y)
             if self.orders_by_content and len(classes) < np.size(episode.classes):
                 more = (len(classes),)
