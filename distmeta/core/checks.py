@@ -6,15 +6,12 @@ import math
 import types
 import typing
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, NamedTuple, ParamSpec, TypeVar
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import typeguard
 
 from distmeta.core.errors import InputError
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 
 class Range(NamedTuple):
@@ -55,7 +52,7 @@ def check_fields(instance: Any) -> None:
         check(f"{type(instance).__name__}.{name}", getattr(instance, name), annotation)
 
 
-def checked(function: Callable[P, T]) -> Callable[P, T]:
+def checked[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """Makes a function check its arguments on every call."""
 
     @functools.wraps(function)

@@ -124,7 +124,7 @@ def class_episodes(
             return rows, (y.astype(np.int32), mask, turns[tasks, labels], changes)
 
         parts = places(
-            addresses, sampling, is_used * sizes[classes], sizes.max(), times is not None
+            addresses, sampling, is_used * sizes[classes], int(sizes.max()), times is not None
         )
         support, query = map(shuffled, ("support", "query"), parts)
         numbers = np.where(is_used, picks * orientations + turns, -1).astype(np.int32)

@@ -125,7 +125,7 @@ def _resized(image: Image.Image, decoding: Decoding) -> Image.Image:
     if decoding.crop_from is None:
         return image.resize((size, size), resampling)
     if max(image.size) > 16 * min(image.size):  # Scaling all of such a strip could fill the memory.
-        width, height = np.minimum(image.size, 2 * min(image.size))
+        width, height = np.minimum(image.size, 2 * min(image.size)).tolist()
         image = _centre(image, width, height, rounded=False)
     scaled = np.array(image.size) * decoding.crop_from // min(image.size)
     return _centre(image.resize(tuple(scaled), resampling), size, size, decoding.round_margins)

@@ -35,7 +35,7 @@ def glyphs(image_size: Count = 8, examples: Count = 5000, seed: Seed = 0) -> Sou
 def _inked(points: np.ndarray, size: int) -> np.ndarray:
     """`[lines, points]`, as complex numbers around 0, drawn as `[lines, size, size, 1]`."""
     axis = (np.arange(size) + 0.5) / size - 0.5
-    pixels, distance = axis + 1j * axis[:, None], np.inf
+    pixels, distance = axis + 1j * axis[:, None], np.array(np.inf)
     for start, end in zip(points.T[:-1, :, None, None], points.T[1:, :, None, None], strict=True):
         along = ((pixels - start) / (end - start)).real.clip(0, 1)
         distance = np.minimum(distance, abs(pixels - start - along * (end - start)))
