@@ -24,7 +24,7 @@ def add_recipes(parser: argparse.ArgumentParser) -> None:
 
 
 def add_settings(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--data", metavar="PATH", help="read the data here; do not download it")
+    parser.add_argument("--data", metavar="PATH", help="read the data here, or on gs://")
     parser.add_argument(
         "-p",
         "--gin_param",
@@ -70,15 +70,15 @@ def start(options: argparse.Namespace, *, join_cluster: bool = True) -> None:
     import jax
 
     from distmeta.runtime import cluster, hosts
-    from distmeta.storage.cache import cache_path
+    from distmeta.storage import compiled
 
     if options.cpu_devices:
         jax.config.update("jax_num_cpu_devices", options.cpu_devices)
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(cache_path("compiled")))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     if join_cluster:
         cluster.join(cluster.Address(*flags) if options.coordinator else None)
+    else:
+        cluster.stay_alone()
+    compiled.keep_in_cache()
 
     log = logging.getLogger("distmeta")
     log.handlers, log.propagate = [logging.StreamHandler()], False

@@ -16,6 +16,7 @@ from distmeta.config import bindings, gin_internals, modules, parsing, stretchin
 from distmeta.config.bindings import MACRO, ROOT
 from distmeta.core.errors import InputError
 from distmeta.core.experiment import Experiment, plain_repr
+from distmeta.storage.files import is_remote
 from distmeta.storage.run_directory import Recipe
 
 # The public names that a recipe has no use for.
@@ -56,7 +57,8 @@ def load(
     if data is not None:
         if ("DATA_PATH", MACRO) not in bindings.live_keys():
             raise InputError("This recipe reads no files, so it takes no --data.")
-        gin.bind_parameter("%DATA_PATH", os.path.abspath(os.path.expanduser(data)))
+        path = data if is_remote(data) else os.path.abspath(os.path.expanduser(data))
+        gin.bind_parameter("%DATA_PATH", path)
     validation.check_values()
     steps = stretching.Steps(attempts, saved_step)
     with (

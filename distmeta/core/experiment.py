@@ -69,6 +69,7 @@ class Experiment:
       matmul_precision: Of float32 products. Only "highest" is true float32 on an accelerator.
       max_skipped_steps: Stop after this many non-finite meta-gradients in a row.
       stall_seconds: With several hosts, exit when the others have not been heard for this long.
+        Starting up and testing, which compile and restore, may take ten times as long.
     """
 
     learner: Learner

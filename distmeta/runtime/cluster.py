@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from distmeta.core.errors import InputError
 from distmeta.runtime import hosts
 from distmeta.runtime.jax_internals import listen_only_on
 from distmeta.runtime.mesh import use_cpu_devices
@@ -35,7 +36,25 @@ def detect(environment: Mapping[str, str]) -> str | None:
     return "gcetpu" if has_chips and importlib.util.find_spec("libtpu") else None
 
 
+def stay_alone() -> None:
+    """A TPU's chips would wait for those of the whole slice, so one worker takes its CPU."""
+    if not jax.config.values["jax_platforms"] and detect(os.environ) in ("gketpu", "gcetpu"):
+        jax.config.update("jax_platforms", "cpu")
+
+
 def join(address: Address | None) -> None:
+    _connect(address)
+    is_asked_for = jax.config.values["jax_platforms"] == "cpu"
+    if os.environ.get("SLURM_GPUS_ON_NODE", "0") != "0" and not is_asked_for:
+        with hosts.together():
+            if jax.default_backend() == "cpu":
+                raise InputError(
+                    "This job holds GPUs, but JAX finds none, and would train on the CPU. Run "
+                    "`tools/setup.sh cuda`, or set JAX_PLATFORMS=cpu if you mean that."
+                )
+
+
+def _connect(address: Address | None) -> None:
     options: dict[str, Any]
     if address:
         options = {

@@ -16,6 +16,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from distmeta.core.errors import DistmetaError, InputError, Preempted
 from distmeta.runtime import signals
 
+_PATIENCE = 10  # Times the usual limit.
+
 
 def is_leader() -> bool:
     """Whether this is the host that writes the run directory."""
@@ -64,11 +66,18 @@ class Pulse(NamedTuple):
 
 
 class Clock:
-    """One reading of the time and of stop requests for all hosts, and a watchdog for stuck ones."""
+    """One reading of the time and of stop requests for all hosts, and a watchdog for stuck ones.
+
+    The watchdog is patient at first, as tracing, compiling and restoring are each one long wait.
+    """
 
     def __init__(self, stall_seconds: float):
         self._stall_seconds = stall_seconds
         self._watching = several()
+        self.be_patient(True)
+
+    def be_patient(self, patient: bool) -> None:
+        self._limit = self._stall_seconds * (_PATIENCE if patient else 1)
         self._wind()
 
     def pulse(self, elapsed: float = 0) -> Pulse:
@@ -101,10 +110,8 @@ class Clock:
 
     def _wind(self) -> None:
         # Heartbeats find a dead host but not a stuck one. This prints every stack and exits with 1.
-        if self._watching and self._stall_seconds:
-            faulthandler.dump_traceback_later(
-                self._stall_seconds, exit=True, file=sys.__stderr__ or 2
-            )
+        if self._watching and self._limit:
+            faulthandler.dump_traceback_later(self._limit, exit=True, file=sys.__stderr__ or 2)
 
 
 def _gather(array: np.ndarray) -> jax.Array:

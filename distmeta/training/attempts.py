@@ -21,12 +21,12 @@ from distmeta.data.record import data_record
 from distmeta.runtime import hosts
 from distmeta.runtime.plan import Plan
 from distmeta.storage import lengths
-from distmeta.storage.files import is_remote, read_lines, to_json, write_whole
+from distmeta.storage.files import appears, is_remote, read_lines, to_json, write_whole
 from distmeta.storage.lock import locked
 from distmeta.storage.run_directory import CODE, WARM_WEIGHTS, Recipe, attempts, saved_step
 
 _LIBRARIES = ("distmeta", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "numpy")
-
+_NFS_SECONDS = 70  # By default it may remember for 60 that a name was missing.
 
 _OURS = (
     "checkpoints", "config.gin", "data.json", "metrics.jsonl", "result.json", "adaptation.png",
@@ -165,11 +165,12 @@ def _check_hosts_agree(plan: Plan, recipe: Recipe) -> None:
 
 
 def _check_shared(path: epath.Path) -> None:
-    marker = path / f".marker-{hosts.exchange(uuid.uuid4().hex)[0]}"
+    name, leaders_path = hosts.exchange([uuid.uuid4().hex, str(path)])[0]
+    marker = path / f".marker-{name}"
     with hosts.together():
         if hosts.is_leader():
             write_whole(marker, "")
-    seen = hosts.exchange(marker.exists())
+    seen = hosts.exchange(appears(marker, _NFS_SECONDS if str(path) == leaders_path else 0))
     if hosts.is_leader():
         marker.unlink()
     if not all(seen):

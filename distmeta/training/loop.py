@@ -24,6 +24,7 @@ from distmeta.storage import run_directory
 from distmeta.storage.cache import cache_path
 from distmeta.storage.checkpoint_format import Saved
 from distmeta.storage.checkpoints import Checkpoints
+from distmeta.storage.compiled import kept_with
 from distmeta.storage.files import resolve
 from distmeta.storage.metric_log import MetricLog
 from distmeta.storage.run_directory import NO_RECIPE, Recipe
@@ -78,6 +79,7 @@ def train_phase(
         with hosts.together():
             lowered = lower_steps(origin.plan)
         stack.enter_context(attempts.claimed(path, origin.plan, recipe))
+        stack.enter_context(kept_with(path, origin.plan.target.platform))
         checkpoints = Checkpoints(path, experiment.keep_checkpoints)
         stack.callback(checkpoints.close)
         with hosts.together():
@@ -126,6 +128,7 @@ def train_phase(
             return means
 
         pulse = clock.pulse()
+        clock.be_patient(False)
         while True:
             step, now = stepper.step, pulse.now
             done = step == end
@@ -177,6 +180,7 @@ def train_phase(
             log.warning(
                 "No step trained on %s. Raise STEPS.", " or ".join(map(repr, sorted(progress.idle)))
             )
+        clock.be_patient(True)  # The test restores weights, and compiles its baselines.
         finish_background_work()
         metric_log.upload()
         if end < experiment.steps:

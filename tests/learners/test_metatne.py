@@ -13,7 +13,7 @@ from scipy.special import log_expit, log_softmax, softmax
 
 import distmeta
 from distmeta import InputError, SetTransformer
-from distmeta.data.graphs.graph import Edge, Nodes
+from distmeta.data.graphs.tasks import Edge, Nodes
 from distmeta.gradients.solvers.logistic import logistic
 from distmeta.learners.representations.metatne import odds, scored
 from distmeta.models.architectures.set_transformer import Block, each_with

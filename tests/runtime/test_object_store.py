@@ -35,7 +35,6 @@ def store(tmp_path, monkeypatch):
         "GOOGLE_AUTH_TOKEN_FOR_TESTING": "anonymous",
         "GOOGLE_APPLICATION_CREDENTIALS": os.fspath(tmp_path / "none.json"),
         "GCE_METADATA_ROOT": f"127.0.0.1:{port}",
-        "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
         "GCSFS_NO_TELEMETRY": "1",
     }.items():
         monkeypatch.setenv(name, value)

@@ -10,6 +10,8 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from distmeta.core.errors import InputError
+from distmeta.data.files.downloads import copy_of
+from distmeta.storage.files import is_remote
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +48,9 @@ class File(NamedTuple):
 
 
 def existing(path: str | os.PathLike) -> Path:
+    """The path on this machine. One on gs:// is fetched into the cache."""
+    if is_remote(path):
+        return copy_of(os.fspath(path))
     if not (found := Path(os.path.abspath(os.path.expanduser(path)))).exists():
         raise InputError(f"The data path {path} does not exist.")
     return found

@@ -1,7 +1,7 @@
 """Tasks on one graph: episodes of a label, and edges with negative samples."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -11,23 +11,7 @@ from distmeta.core.errors import InputError, some
 from distmeta.core.source import HeldOut, Source
 from distmeta.data.episodes.splits import Shares, split_by_seed
 from distmeta.data.files.listing import DataPath, existing
-
-STRUCTURE = "structure"  # The split whose tasks are edges.
-
-
-class Nodes(NamedTuple):
-    """An episode of one label, as node numbers."""
-
-    positives: Any
-    negatives: Any
-    queries: Any
-    answers: Any  # 1 for a query that has the label.
-    node_count: Any
-
-
-class Edge(NamedTuple):
-    node: Any
-    contexts: Any  # Its neighbour, and then the negative samples.
+from distmeta.data.graphs.tasks import STRUCTURE, Edge, Nodes
 
 
 @checked

@@ -13,7 +13,7 @@ from distmeta.core.learner import Learner, Objective, Outcome, Prediction, Trans
 from distmeta.core.meta import Meta
 from distmeta.core.scoring import Evaluate, Metrics
 from distmeta.core.trees import PyTree, by_path
-from distmeta.data.graphs.graph import STRUCTURE, Edge, Nodes
+from distmeta.data.graphs.tasks import STRUCTURE, Edge, Nodes
 from distmeta.gradients.solvers.logistic import logistic
 from distmeta.models.architectures.set_transformer import SetTransformer
 

@@ -15,11 +15,12 @@ from distmeta.core.source import Source
 from distmeta.data.episodes.classes import ClassExamples, class_episodes
 from distmeta.data.episodes.sampling import FIVE_WAY_ONE_SHOT, Sampling
 from distmeta.data.episodes.splits import Shares, split_by_seed
-from distmeta.data.files.listing import DataPath
+from distmeta.data.files.listing import DataPath, existing
 from distmeta.data.images.caching import cached_pixels, in_memory
 from distmeta.data.images.decoding import Decoding
 from distmeta.data.images.format import ImageFormat
 from distmeta.storage.cache import build_once, cache_path
+from distmeta.storage.files import is_remote
 
 
 @checked
@@ -41,8 +42,8 @@ def tfds_images(
       label: The feature that gives the class.
       shares: The proportions of classes for training, validation and test.
     """
-    root = Path(path or os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets")).expanduser()
-    folder = prepared_folder(name, root)
+    root = path or os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets")
+    folder = prepared_folder(name, existing(root) if is_remote(root) else Path(root).expanduser())
     files = [(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in sorted(folder.iterdir())]
     key = f"tfds-{hashlib.sha256(json.dumps([files, label]).encode()).hexdigest()[:16]}"
 
