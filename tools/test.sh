@@ -8,7 +8,7 @@ PATH=${DISTMETA_VENV:-$PWD/.venv}/bin:$PATH
 
 ruff check
 ruff format --check
-shellcheck .ci/run launch/*.sh launch/tpu/*.sh tools/*.sh
+shellcheck .ci/run launch/*.sh tools/*.sh
 lint-imports --no-cache --no-logo
 mypy
 

@@ -1,6 +1,7 @@
 """Meta-train a recipe, or resume its run, and test the best checkpoint."""
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     startup.add_arguments(parser)
 
 
+def parsed(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="distmeta train")
+    add_arguments(parser)
+    return parser.parse_args(arguments)
+
+
 def run(options: argparse.Namespace) -> None:
     files = [recipes.find(recipe) for recipe in options.recipes]
     # A signal during start-up must stop all hosts in good order too.
@@ -38,7 +45,7 @@ def run(options: argparse.Namespace) -> None:
         path, done = resolve(options.workdir), None
         with for_recipes(files):
             while done is None:  # A saved config repeats each length that its run has had.
-                experiment, recipe = _load(files, options)
+                experiment, recipe = loaded(files, options)
                 if options.dry_run:
                     plan = dry_run(experiment, path, recipe, options.continue_from)
                     print(recipe.text, *(f"# {line}" for line in str(plan).splitlines()), sep="\n")
@@ -58,7 +65,7 @@ def run(options: argparse.Namespace) -> None:
                 print(f"Wrote {path / name}")
 
 
-def _load(files: list[Path], options: argparse.Namespace) -> tuple[Any, Any]:
+def loaded(files: list[Path], options: argparse.Namespace) -> tuple[Any, Any]:
     from distmeta.config.load import load
     from distmeta.runtime import hosts
     from distmeta.storage import run_directory

@@ -62,7 +62,10 @@ def origin_of(path: epath.Path, continue_from: epath.PathLike | None) -> epath.P
 
 
 def planned(
-    experiment: Experiment, path: epath.Path, continue_from: epath.PathLike | None
+    experiment: Experiment,
+    path: epath.Path,
+    continue_from: epath.PathLike | None,
+    is_for_this_host: bool = True,
 ) -> Origin:
     """Plans the run, and finds what it starts from. All hosts call this together."""
     with hosts.together():
@@ -73,7 +76,8 @@ def planned(
             attempts.check_length(experiment.steps, run_directory.saved_step(run))
     with hosts.together():
         plan = make_plan(experiment)
-        fitting.check_host(plan)
+        if is_for_this_host:
+            fitting.check_host(plan)
         check_ranking(experiment.rank_by or experiment.learner.score, metric_names(plan))
     return Origin(plan, run, None if run else _read_warm_start(plan))
 

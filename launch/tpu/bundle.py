@@ -1,76 +1,101 @@
-"""Packs what the workers need into one archive, and checks that the recipe runs from it."""
+"""Packs what the workers need into one archive."""
 
 import argparse
+import hashlib
+import itertools
+import json
 import os
 import shutil
-import subprocess
-import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from distmeta.cli import train
 from distmeta.config.recipes import shipped
 from distmeta.core.errors import InputError
+from distmeta.storage.files import is_remote
 
 CHECKOUT = Path(__file__).parents[2]
-_INSTALLED = ("distmeta", "gin", "pyproject.toml", "constraints.txt", "README.md", "tools/setup.sh")
+_INSTALLED = (
+    "distmeta", "gin", "pyproject.toml", "constraints.txt", ".python-version", "README.md",
+    "tools/setup.sh",
+)  # fmt: skip
 _MAX_FILES = 5000
+_MAX_SENT_BYTES = 10**9  # To all workers together, and again after each preemption.
+_CHIPS_A_WORKER = 4
+
+
+class Bundle(NamedTuple):
+    folder: Path
+    arguments: list[str]  # Of `distmeta train`, in the folder `work`.
+    requirements: str  # A file there, or nothing.
+
+    @property
+    def identity(self) -> str:
+        return hashlib.sha256(json.dumps(self.arguments).encode()).hexdigest()[:12]
+
+    def users_files(self) -> list[str]:
+        paths = [path for path in self.folder.glob("work/**/*") if path.is_file()]
+        return [
+            str(x.relative_to(self.folder)) for x in (*sorted(paths), *self.folder.glob("data/*"))
+        ]
+
+    def packed(self) -> Path:
+        return Path(shutil.make_archive(str(self.folder), "gztar", self.folder))
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="distmeta train")
-    train.add_arguments(parser)
-    options = parser.parse_args(arguments)
+    options = train.parsed(arguments)
     if options.cpu_devices or options.coordinator or options.dry_run:
         raise InputError("On a TPU, leave out --cpu-devices, --dry-run and the cluster options.")
     return options
 
 
-def stage(folder: Path, options: argparse.Namespace, extra: Sequence[str]) -> list[str]:
-    """Fills `folder` with distmeta and the user's files. Returns the workers' arguments.
+def stage(folder: Path, job: argparse.Namespace, options: argparse.Namespace, chips: int) -> Bundle:
+    """Fills `folder` with distmeta and the user's files.
 
-    The user's files are the `.py` and `.gin` ones below the current directory, the `extra` paths,
-    and the data.
+    Those are the `.py` and `.gin` ones below the current directory, what the launcher's `options`
+    name, and the data, unless the workers can read it where it is.
     """
-    work = folder / "work"
-    work.mkdir(parents=True)
-    for name in _INSTALLED:
-        _copy(CHECKOUT / name, folder / "distmeta" / name)
-    _copy(Path(__file__).with_name("worker.sh"), folder / "worker.sh")
-    files = [_inside(recipe) for recipe in options.recipes if recipe not in shipped()]
-    for path in {*_sources(), *files, *map(_inside, extra)}:
-        _copy(path, work / path)
+    recipes = [_inside(recipe) for recipe in job.recipes if recipe not in shipped()]
+    named = [*options.ship, *filter(None, [options.requirements])]
+    own = {Path("work", path): path for path in (*_sources(), *recipes, *map(_inside, named))}
+    arguments = [r if r in shipped() else f"./{_inside(r)}" for r in job.recipes]
+    if data := job.data:
+        if not is_remote(data):
+            data = Path(os.path.abspath(os.path.expanduser(data)))
+            if not data.exists():
+                raise InputError(f"The data path {data} does not exist. Check --data.")
+            if not any(map(data.is_relative_to, options.on_workers)):
+                own[Path("data", data.name)], data = data, f"../data/{data.name}"
+        arguments.append(f"--data={data}")
+    arguments += [f"--gin_param={binding}" for binding in job.gin_param]
+    arguments += [f"--continue-from={job.continue_from}"] * bool(job.continue_from)
+    arguments.append(f"--workdir={job.workdir}")
 
-    arguments = [r if r in shipped() else f"./{_inside(r)}" for r in options.recipes]
-    if options.data:
-        data = Path(options.data).expanduser().absolute()
-        if not data.exists():
-            raise InputError(f"The data path {data} does not exist. Check --data.")
-        _copy(data, folder / "data" / data.name)
-        arguments.append(f"--data=../data/{data.name}")
-    arguments += [f"--gin_param={binding}" for binding in options.gin_param]
+    _check_size(list(own.values()), max(1, chips // _CHIPS_A_WORKER))
+    (folder / "work").mkdir(parents=True)
+    for target, source in (own | {Path("distmeta", x): CHECKOUT / x for x in _INSTALLED}).items():
+        _copy(source, folder / target)
+    requirements = str(_inside(options.requirements)) if options.requirements else ""
     # In a file, the arguments pass through no shell and need no quoting.
-    text = "".join(f"{argument}\0" for argument in [*arguments, f"--workdir={options.workdir}"])
-    (folder / "arguments").write_bytes(os.fsencode(text))
-    return arguments
+    record = {"arguments": arguments, "workdir": job.workdir, "requirements": requirements}
+    (folder / "job.json").write_text(json.dumps(record))
+    return Bundle(folder, arguments, requirements)
 
 
-def check(folder: Path, arguments: Sequence[str], chips: int) -> str:
-    """Dry-runs the staged recipe on simulated devices, and returns how its batch divides."""
-    options = [f"--workdir={folder / 'unused'}", f"--cpu-devices={chips}", "--dry-run"]
-    finished = subprocess.run(
-        [sys.executable, "-B", "-m", "distmeta", "train", *arguments, *options],
-        cwd=folder / "work",
-        stdout=subprocess.PIPE,
-        text=True,
-    )
-    if finished.returncode:
-        raise InputError("The recipe does not run from the shipped files, so no TPU was requested.")
-    return finished.stdout.rstrip().rpartition("\n\n")[2]
-
-
-def pack(folder: Path) -> Path:
-    return Path(shutil.make_archive(str(folder), "gztar", folder))
+def _check_size(paths: list[Path], workers: int) -> None:
+    total = 0
+    for path in paths:
+        for file in filter(
+            Path.is_file, itertools.chain([path], path.rglob("*", recurse_symlinks=True))
+        ):
+            if (total := total + workers * file.stat().st_size) > _MAX_SENT_BYTES:
+                raise InputError(
+                    f"With {path}, over {_MAX_SENT_BYTES / 1e9:g} GB would be sent to the "
+                    f"{workers} worker(s), and again after each preemption. Upload it once with "
+                    "`gcloud storage cp --recursive`, and pass --data gs://BUCKET/NAME."
+                )
 
 
 def _sources() -> Iterator[Path]:

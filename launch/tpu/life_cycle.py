@@ -1,176 +1,230 @@
-"""Keeps a job running on a pod until it finishes: through the queue, preemptions and crashes."""
+"""Keeps a job running on a pod until it finishes: through the queue, preemptions and crashes.
 
-import argparse
-import contextlib
+Nothing is deleted or started anew for want of an answer while the job may be training.
+"""
+
 import logging
-import time
+import signal
+import uuid
 from collections.abc import Callable
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal, NamedTuple
 
 from distmeta.core.errors import DistmetaError, InputError, Preempted
-from launch.tpu.gcloud import Accelerator, GcloudError, Pod
+from launch.tpu import protocol
+from launch.tpu.pod import Nodes, Pod
+from launch.tpu.protocol import LOST, RUNNING, Report
+from launch.tpu.rental import Order, Rental
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-Ending = Literal["finished", "preempted", "crashed", "unreachable"]
+Ending = Literal["finished", "interrupted", "crashed", "unreachable"]
 
-_TRIES = 10  # Of a gcloud call that only reads, or can safely be repeated.
-_STRAGGLER_POLLS = 5  # How long workers may run on after one has ended.
-
-
-def run(pod: Pod, accelerator: Accelerator, archive: Path, options: argparse.Namespace) -> None:
-    """Returns when the job has finished. An interrupt leaves a started job running."""
-    job = _Job(pod, accelerator, archive, options)
-    # If the name is somebody else's, this stops before there is anything to clean up.
-    job.started = pod.state()[0] == "ACTIVE"
-    try:
-        job.run_to_the_end()
-    except KeyboardInterrupt:
-        if not job.started:
-            job.release()
-            raise
-        log.warning(
-            "The job goes on, and %s is still billed. Run the same command to watch it again, "
-            "or `delete` to end it.",
-            pod.name,
-        )
-        raise
-    except Exception:
-        job.release()
-        raise
-    job.release()
+_SILENT_SECONDS = 600  # For a worker to boot, or to come back from maintenance.
+_STRAGGLER_SECONDS = 300  # How long workers may run on after one has failed.
+_SENDINGS = 20  # Of one attempt's orders, to workers that answer.
+_NOT_ITS_FAULT = {LOST, str(Preempted.exit_status), str(-signal.SIGTERM)}
 
 
-def print_commands(
-    pod: Pod, accelerator: Accelerator, archive: Path, options: argparse.Namespace
-) -> None:
-    """Has a dry-run pod print each command of a life cycle once."""
-    pod.state()
-    pod.create(accelerator, options.slices, _create_flags(options))
-    pod.install(archive)
-    pod.start()
-    pod.workers()
-    pod.logs(lines=40)
+class Job(NamedTuple):
+    archive: Path
+    identity: str  # A digest of its arguments.
+    saved_step: int
+    is_finished: Callable[[], bool]  # By its run directory.
+    retries: int
+
+
+class _Ended(Exception):
+    def __init__(self, ending: Ending, step: int = 0):
+        self.ending, self.step = ending, step
+
+
+def print_commands(pod: Pod, order: Order, job: Job) -> None:
+    """Has a pod whose gcloud only prints go once through each command."""
+    rental = Rental(pod, order)
+    pod.request()
+    rental.request()
+    pod.nodes()
+    pod.reports(rental.terms)
+    pod.install(job.identity, job.archive)
+    pod.train(job.identity)
+    pod.logs(40)
     pod.delete()
 
 
-def _create_flags(options: argparse.Namespace) -> list[str]:
-    # The request expires by itself, in case this launcher dies while it waits.
-    expiry = f"--valid-until-duration={max(1, round(options.wait_minutes * 60))}s"
-    return [expiry, *["--spot"] * options.spot, *options.create_flag]
+class Launch:
+    def __init__(self, rental: Rental, job: Job):
+        self._rental, self._job, self._pod = rental, job, rental.pod
+        self._may_be_training = False
+        self._has_heard = False  # From any worker of any pod.
+        self._renewed = -float("inf")  # When all workers last answered.
 
-
-class _Job:
-    def __init__(
-        self, pod: Pod, accelerator: Accelerator, archive: Path, options: argparse.Namespace
-    ):
-        self.started = False
-        self._pod, self._accelerator, self._archive = pod, accelerator, archive
-        self._options = options
-
-    def run_to_the_end(self) -> None:
-        crashes = 0
-        ending: Ending | None = None
-        while ending != "finished":
-            self._acquire(first=ending is None)
-            ending = self._attempt(reattach=ending is None)
-            log.info("The job has ended: %s.", ending)
-            crashes += ending in ("crashed", "unreachable")
-            if crashes > self._options.retries:
-                raise DistmetaError(f"Giving up after {crashes} crashes. The checkpoints are kept.")
-            if ending == "unreachable":
-                self._patiently(self._pod.delete)
-
-    def release(self) -> None:
-        if self._options.keep:
-            log.warning("Keeping %s, which is billed until you delete it.", self._pod.name)
-            return
-        log.info("Deleting %s.", self._pod.name)
-        try:
-            self._patiently(self._pod.delete)
-        except GcloudError as error:
-            raise DistmetaError(
-                f"{error.message}\n{self._pod.name} may still be billed. Run `delete`."
-            ) from None
-
-    def _acquire(self, first: bool) -> None:
-        deadline = time.monotonic() + self._options.wait_minutes * 60
-        requested, last = False, None
-        while True:
-            state, reason = self._patiently(self._pod.state)
-            if state != last:
-                log.info("%s is %s.", self._pod.name, last := state)
-            if state == "ACTIVE":
+    def run(self) -> None:
+        """Returns when the job has finished. An interrupt leaves a started job running."""
+        # If the name is taken, this stops before there is anything to clean up.
+        request, accelerator = self._rental.look(), self._rental.order.accelerator
+        if request.state in ("ABSENT", "SUSPENDED", "FAILED"):
+            if self._job.is_finished():
+                log.info("The run has finished, so no TPU is requested.")
+                self._rental.delete()
                 return
-            self.started = False
-            if state == "FAILED" and requested:
-                raise DistmetaError(f"The request for {self._pod.name} failed: {reason}")
-            if time.monotonic() > deadline:
-                raise DistmetaError(
-                    f"No TPU within {self._options.wait_minutes:g} minutes. Raise --wait-minutes, "
-                    "or try another zone."
-                )
-            if state in ("FAILED", "SUSPENDED"):
-                self._patiently(self._pod.delete)  # A preempted TPU cannot be started again.
-            elif state == "ABSENT":
-                flags = _create_flags(self._options)
-                try:
-                    self._pod.create(self._accelerator, self._options.slices, flags)
-                    requested = True
-                except GcloudError as error:
-                    # A request that worked before is sound. Its quota may not be free yet.
-                    if first:
-                        raise
-                    log.warning("%s\nTrying again.", error.message)
-            time.sleep(self._options.poll_seconds)
-
-    def _attempt(self, reattach: bool) -> Ending:
+        elif request.shape != str(accelerator):
+            raise InputError(
+                f"{self._pod.name} exists, but not as this launcher's {accelerator}. Delete it, or "
+                "pick another name."
+            )
+        self._may_be_training = request.state == "ACTIVE"
         try:
-            if reattach and "running" in self._patiently(self._pod.workers):
-                log.info("A job is already running there. Watching it, with its own settings.")
-            else:
-                log.info("Installing and starting on all workers.")
-                self._patiently(lambda: self._pod.install(self._archive), tries=3)
-                self._pod.start()
-            self.started = True
-            statuses = self._watch()
-        except GcloudError as error:
-            log.warning("%s", error.message)
-            return "unreachable" if self._active() else "preempted"
-        if not self._active():
-            return "preempted"
-        with contextlib.suppress(GcloudError):
-            print(self._pod.logs(lines=40), end="", flush=True)
-        if statuses == {"0"}:
-            return "finished"
-        if str(InputError.exit_status) in statuses:
-            raise InputError("The workers refused the config or the data; their logs are above.")
-        return "preempted" if str(Preempted.exit_status) in statuses else "crashed"
+            self._run_to_the_end()
+        finally:
+            self._release()
 
-    def _watch(self) -> set[str]:
-        """The workers' statuses once the job has ended, or none if the TPU was taken away."""
-
-        def poll() -> set[str]:
-            time.sleep(self._options.poll_seconds)
-            return set(self._pod.workers()) if self._active() else set()
-
-        while (statuses := self._patiently(poll)) == {"running"}:
-            pass
-        for _ in range(_STRAGGLER_POLLS):
-            if "running" in statuses:
-                statuses = self._patiently(poll)
-        return statuses
-
-    def _active(self) -> bool:
-        return self._patiently(self._pod.state)[0] == "ACTIVE"
-
-    def _patiently(self, call: Callable[[], T], tries: int = _TRIES) -> T:
-        for _ in range(tries - 1):
+    def _run_to_the_end(self) -> None:
+        failures, furthest = 0, self._job.saved_step
+        while True:
+            self._rental.acquire()
             try:
-                return call()
-            except GcloudError as error:
-                log.warning("%s\nTrying again.", error.message)
-                time.sleep(self._options.poll_seconds)
-        return call()
+                self._attempt()
+            except _Ended as end:
+                ending, step = end.ending, end.step
+            self._may_be_training = False
+            log.info("The job has ended: %s.", ending)
+            if ending == "finished":
+                return
+            if step > furthest:
+                failures, furthest = 0, step
+            failures += ending != "interrupted"
+            if failures > self._job.retries:
+                raise DistmetaError(
+                    f"Giving up after {failures} failures with no new checkpoint between them. The "
+                    "checkpoints are kept."
+                )
+            if ending == "unreachable":
+                self._rental.delete()
+
+    def _attempt(self) -> None:
+        """Orders may be lost, so they are sent until the reports show them. Raises `_Ended`."""
+        attempt, sendings, has_trained, failing_since = self._name_attempt(), 0, False, None
+        while True:
+            reports, are_all = self._poll(renew=True)
+            own = [x for x in reports if x.attempt == attempt]
+            has_trained |= any(x.phase == "train" for x in own)
+            is_wiped = has_trained and len(own) < len(reports)
+            is_busy = any(x.status == RUNNING for x in own)
+            if is_wiped or any(x.status not in (RUNNING, "0") for x in own):
+                now = self._rental.clock.time()
+                failing_since = failing_since or now
+                if not is_busy or now - failing_since > _STRAGGLER_SECONDS:
+                    raise self._failure(own, is_wiped)
+            elif are_all and len(own) < len(reports):
+                log.info("Sending the bundle to all workers, and installing it.")
+                self._pod.install(attempt, self._job.archive)
+                sendings += 1
+            elif are_all and all(x.is_final for x in own):
+                print(self._pod.logs(40), end="", flush=True)
+                raise _Ended("finished")
+            elif are_all and {x.status for x in own if x.phase == "install"} == {"0"}:
+                log.info("Starting the job.")
+                self._may_be_training = True
+                self._pod.train(attempt)
+                sendings += 1
+            if sendings > _SENDINGS:
+                raise DistmetaError(f"The job does not reach the workers:\n{self._pod.complaints}")
+            self._rental.pause()
+
+    def _name_attempt(self) -> str:
+        """A new name, or that of the attempt which an earlier launcher left training."""
+        if self._may_be_training:
+            for report in filter(lambda x: x.is_training, self._poll(renew=False)[0]):
+                if not report.attempt.startswith(self._job.identity):
+                    raise InputError(
+                        f"{self._pod.name} is running a job with other arguments. Wait for it, "
+                        "delete it, or pick another name."
+                    )
+                log.info("The job is already running there. Watching it.")
+                return report.attempt
+        return f"{self._job.identity}-{uuid.uuid4().hex[:8]}"
+
+    def _failure(self, reports: list[Report], is_wiped: bool) -> Exception:
+        self._may_be_training = False
+        print(self._pod.logs(40), end="", flush=True)
+        statuses = {x.status for x in reports}
+        if str(InputError.exit_status) in statuses:
+            return InputError("The workers refused the job. Their logs are above.")
+        # If some never got the order to train, the others have waited for them in vain.
+        is_partial = len({x.phase for x in reports}) > 1
+        is_excused = is_wiped or is_partial or statuses & _NOT_ITS_FAULT
+        step = max((x.step for x in reports), default=0)
+        return _Ended("interrupted" if is_excused else "crashed", step)
+
+    def _poll(self, renew: bool) -> tuple[list[Report], bool]:
+        """Waits until all workers answer, or one that is training. Also says if all did."""
+        rental, silent = self._rental, 0.0
+        while True:
+            nodes, asked = self._nodes(), rental.clock.time()
+            reports = self._pod.reports(rental.terms if renew else None)
+            are_all = len(reports) >= max(1, nodes.workers) and nodes.slices == self._slices
+            self._renewed = asked if are_all and renew else self._renewed
+            if reports:
+                self._has_heard, self._may_be_training = True, any(x.is_training for x in reports)
+                rental.heard_of(max(x.used for x in reports) * renew)
+            self._check_limit()
+            if are_all or (reports and self._may_be_training):
+                return reports, are_all
+            if not silent:
+                log.warning("Only %d of %d workers answer.", len(reports), nodes.workers)
+            rental.pause()
+            silent += min(rental.clock.time() - asked, _SILENT_SECONDS / 3)
+            if silent > _SILENT_SECONDS:
+                self._judge_silence(nodes)
+
+    def _judge_silence(self, nodes: Nodes) -> None:
+        are_healthy = nodes.are_healthy and nodes.slices == self._slices
+        if are_healthy and not self._has_heard:
+            raise DistmetaError(f"No worker answers. Check ssh to them:\n{self._pod.complaints}")
+        if not (are_healthy and self._may_be_training):
+            log.warning("%s", self._pod.complaints)
+            raise _Ended("unreachable")
+
+    def _nodes(self) -> Nodes:
+        """Of a pod that is still active."""
+        request = self._rental.look()
+        if request.state == "ACTIVE":
+            return self._rental.patiently(self._pod.nodes)
+        self._may_be_training = False
+        if self._job.is_finished():
+            raise _Ended("finished")
+        self._check_limit()
+        workers_may_have = self._rental.clock.time() > self._renewed + protocol.FINAL_SECONDS
+        if request.is_deleted and not workers_may_have:
+            raise DistmetaError(f"Somebody has deleted {self._pod.name}, so the launch ends here.")
+        raise _Ended("interrupted")
+
+    def _check_limit(self) -> None:
+        """The workers stop the job and delete the pod by themselves. This is in case they cannot."""
+        last = protocol.DELETE_SECONDS if self._may_be_training else protocol.STOP_SECONDS
+        if self._rental.seconds_left <= last:
+            self._may_be_training = False
+            raise _Ended("finished") if self._job.is_finished() else self._rental.spent()
+
+    def _release(self) -> None:
+        rental, name = self._rental, self._pod.name
+        is_kept = rental.order.keep and rental.seconds_left > protocol.STOP_SECONDS
+        if self._may_be_training:
+            log.warning(
+                "The job goes on, and %s is still billed. It deletes itself at its limit%s. Run "
+                "the same command to watch it again, or `delete` to end it.",
+                name,
+                "" if is_kept else ", or when the job ends",
+            )
+        elif is_kept and rental.look().state == "ACTIVE":
+            log.warning("Keeping %s, which is billed until its limit, or until `delete`.", name)
+        else:
+            log.info("Deleting %s.", name)
+            rental.delete()
+            hours = rental.used * rental.order.accelerator.chips / 3600
+            log.info("The launch has used about %.1f chip-hours.", hours)
+
+    @property
+    def _slices(self) -> int:
+        return self._rental.order.accelerator.slices

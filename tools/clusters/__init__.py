@@ -1,0 +1,1 @@
+"""Drills that put the launchers through the real SLURM and the real gcloud, on loopback."""
