@@ -201,7 +201,7 @@ class Launch:
         raise _Ended("interrupted")
 
     def _check_limit(self) -> None:
-        """The workers stop the job and delete the pod by themselves. This is in case they cannot."""
+        """The workers stop the job and delete the pod by themselves. This is in case they fail."""
         last = protocol.DELETE_SECONDS if self._may_be_training else protocol.STOP_SECONDS
         if self._rental.seconds_left <= last:
             self._may_be_training = False

@@ -1,4 +1,4 @@
-"""The batch script, with stand-ins for srun and scontrol."""
+"""The batch script, with stand-ins for SLURM's commands. `slurm_drill` has the real ones."""
 
 import os
 import shlex
@@ -10,6 +10,24 @@ import pytest
 from tests.launch.conftest import ROOT
 
 
+@pytest.fixture
+def submit(put_on_path, tmp_path):
+    """Runs an attempt of a job of 16 GPUs and an hour, and gives its calls of scontrol too."""
+
+    def attempt(srun, *arguments, restarts=0):
+        put_on_path("srun", f'printf "%q " "$@"; {srun}')
+        put_on_path("squeue", "date --date=1hour +%FT%T")
+        put_on_path("scontrol", f'echo "$@" >>{tmp_path}/calls')
+        (tmp_path / "calls").write_text("")
+        job = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "16", "SLURM_RESTART_COUNT": str(restarts)}
+        options = {"env": os.environ | job | {"DISTMETA_VENV": sys.prefix}, "cwd": tmp_path}
+        command = [ROOT / "launch/slurm.sh", *arguments]
+        finished = subprocess.run(command, capture_output=True, text=True, **options)
+        return finished, (tmp_path / "calls").read_text().splitlines()
+
+    return attempt
+
+
 @pytest.mark.parametrize(
     ("srun", "status", "requeued"),
     [
@@ -19,18 +37,29 @@ from tests.launch.conftest import ROOT
         ("kill $PPID; exit 42", 42, False),
     ],
 )
-def test_only_a_saved_job_that_was_not_cancelled_is_requeued(
-    put_on_path, tmp_path, srun, status, requeued
-):
-    put_on_path("srun", f'printf "%q " "$@"; {srun}')
-    put_on_path("scontrol", f'echo "$@" >{tmp_path}/scontrol')
-    environment = os.environ | {"SLURM_JOB_ID": "7", "DISTMETA_VENV": sys.prefix}
+def test_only_a_saved_job_that_was_not_cancelled_is_requeued(submit, srun, status, requeued):
     arguments = ["omniglot_maml", "-p", 'POOL = "$max"']
-    finished = subprocess.run(
-        [ROOT / "launch/slurm.sh", *arguments], env=environment, capture_output=True, text=True
-    )
-    assert (finished.returncode, shlex.split(finished.stdout)[-4:]) == (
-        status,
-        ["train", *arguments],
-    )
-    assert [path.read_text() for path in tmp_path.glob("scontrol")] == ["requeue 7\n"] * requeued
+    finished, calls = submit(srun, *arguments)
+    assert shlex.split(finished.stdout)[-4:] == ["train", *arguments]
+    assert (finished.returncode, calls) == (status, ["requeue 7"] * requeued)
+
+
+@pytest.mark.parametrize(
+    ("options", "hours_used", "calls"),
+    [
+        ([], 5.75, ["update JobId=7 TimeLimit=30", "requeue 7"]),
+        ([], 6.2, []),
+        (["--chip-hours", "200"], 6.2, ["requeue 7"]),
+        (["--chip-hours=inf"], 10_000, ["requeue 7"]),
+    ],
+)
+def test_the_chip_hours_hold_over_requeues(submit, tmp_path, options, hours_used, calls):
+    (tmp_path / "slurm-7.seconds").write_text(str(round(3600 * hours_used)))
+    finished, made = submit("exit 42", *options, "omniglot_maml", restarts=1)
+    assert (made, "limit of 100 chip-hours is reached" in finished.stderr) == (calls, not calls)
+
+
+@pytest.mark.parametrize("options", [["--chip-hours=1,000"], ["--chip-hours=1"], ["--chip-hours"]])
+def test_a_bad_limit_is_refused(submit, options):
+    finished, _ = submit("exit 0", *options)
+    assert (finished.returncode, finished.stdout, "chip-hours" in finished.stderr) == (2, "", True)

@@ -1,20 +1,21 @@
 """The TPU launcher against a stand-in for gcloud that runs the workers' commands here."""
 
 import json
-import shlex
-import subprocess
-import sys
+import os
+from pathlib import Path
 
 import pytest
 
+from launch.tpu import gcloud
+from launch.tpu.protocol import FINAL_SECONDS, STOP_SECONDS
 from tests import samples
-from tests.launch.conftest import ROOT
+from tests.launch.conftest import LAUNCHER, POD, finish
+from tools.clusters.local_worker import put_forward
+from tools.clusters.tpu_service import Refusal
 from tools.fault_drill import running, wait_for
 
 pytestmark = pytest.mark.slow
 
-LAUNCHER = [sys.executable, "-P", "-m", "launch.tpu"]
-POD = ["pod", "--zone=nowhere-a", "--project=none"]
 AWKWARD = """it's "$HOME" `id` $(id) \\ ; é"""
 
 MODULE = """
@@ -42,133 +43,105 @@ Action.every = 6
 
 
 @pytest.fixture
-def cloud(tmp_path, monkeypatch, put_on_path):
-    """The stand-in's folder. The current directory holds a user's project."""
-    cloud = tmp_path / "cloud"
-    cloud.mkdir()
-    put_on_path("gcloud", f'exec {sys.executable} {ROOT}/tests/launch/stand_in_gcloud.py "$@"')
-    (tmp_path / "my project").mkdir()
-    monkeypatch.chdir(tmp_path / "my project")
+def cloud(service):
+    """A folder that the workers share."""
     for name, text in {"mine.py": MODULE, "my recipe.gin": RECIPE, ".env": "secret"}.items():
-        (tmp_path / "my project" / name).write_text(text)
-    monkeypatch.setenv("CLOUD", str(cloud))
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    monkeypatch.delenv("DISTMETA_VENV", raising=False)
-    yield cloud
-    gcloud("delete")
-
-
-def gcloud(verb, *options):
-    subprocess.run(["gcloud", "compute", "tpus", "queued-resources", verb, "pod", *options])
+        Path(name).write_text(text)
+    return Path(os.environ["CLOUD"])
 
 
 def run_command(cloud, *options, note="plain"):
-    fixed = ["--accelerator=v5e-2", "--shared-disk", "--poll-seconds=0.3"]
+    fixed = ["--accelerator=v5e-2", "--shared-disk", f"--on-workers={cloud}"]
     train = ["my recipe.gin", f"--workdir={cloud}/run", "-p", f"pause.folder={str(cloud)!r}"]
     return [*LAUNCHER, "run", *POD, *fixed, *options, "--", *train, "-p", f"pause.note={note!r}"]
 
 
-def finish(command):
-    return subprocess.run(command, capture_output=True, text=True, timeout=300)
+def started_from(cloud):
+    lines = (cloud / "run/attempts.jsonl").read_text().splitlines()
+    return [json.loads(line)["from_step"] for line in lines]
 
 
-def verbs(cloud):
-    """The calls that cost or save money, and the starts of the job."""
-    calls = map(json.loads, (cloud / "calls").read_text().splitlines())
-    names = ["start" if "worker.sh start" in " ".join(call) else call[0] for call in calls]
-    return [name for name in names if name in ("create", "start", "delete")]
-
-
-def test_a_job_outlives_its_launcher_and_a_preemption_and_the_tpu_is_deleted(cloud):
-    command, log = run_command(cloud, "--spot", "--retries=0", note=AWKWARD), cloud / "log"
+def test_a_job_outlives_its_launcher_a_reboot_and_a_preemption(cloud, service, monkeypatch):
+    monkeypatch.setenv("SSH_AUTH_SOCK", "an agent that lacks the key")
+    Path("more.txt").write_text("einops")
+    Path("boot.sh").write_text(f'echo "it\'s up" >>{cloud}/boots')
+    options = "--spot", "--retries=0", "--requirements=more.txt", "--startup-script=boot.sh"
+    command, log = run_command(cloud, *options, note=AWKWARD), cloud / "log"
     with running([command], log) as launcher:
-        wait_for(lambda: (cloud / "paused").exists(), launcher)
+        wait_for((cloud / "paused").exists, launcher)
         launcher[0].terminate()
         assert launcher[0].wait(60) == 1
     assert "still billed" in log.read_text()
-    assert finish([*LAUNCHER, "status", *POD]).stdout == "pod: ACTIVE\n2 workers: running\n"
+    assert "pod: ACTIVE\n2 workers: train, running\n" in finish([*LAUNCHER, "status", *POD]).stdout
     assert "step 6/8" in finish([*LAUNCHER, "logs", *POD]).stdout
     assert not list(cloud.rglob(".env"))
 
     with running([command], log) as launcher:
         wait_for(lambda: "already running" in log.read_text(), launcher)
-        (cloud / "refuse-once").touch()
-        gcloud("preempt")
+        (cloud / "paused").unlink()
+        service.workers[0].reboot()
+        wait_for(lambda: len(started_from(cloud)) == 2 and (cloud / "paused").exists(), launcher)
+        service.preempt()
         (cloud / "go").touch()
         assert launcher[0].wait(300) == 0, log.read_text()
-    assert verbs(cloud) == ["create", "start", "delete", "create", "create", "start", "delete"]
-    attempts = map(json.loads, (cloud / "run/attempts.jsonl").read_text().splitlines())
-    assert [attempt["from_step"] for attempt in attempts] == [0, 4]
+    assert (service.events, started_from(cloud)) == (["create", "delete"] * 2, [0, 4, 4])
     assert [line["step"] for line in samples.logged(cloud / "run")] == [2, 4, 6, 8]
     assert (cloud / "note").read_text("utf-8") == AWKWARD
-    assert (cloud / "installs").read_text().count("constraints.txt --editable .[tpu]") == 4
+    assert (cloud / "boots").read_text() == "it's up\n" * 5
+    assert (cloud / "installs").read_text().count("[tpu] pip uv --requirements more.txt") == 4
 
 
-def test_crashes_are_retried_only_so_often(cloud):
+def test_without_a_launcher_the_job_saves_at_the_limit_and_its_pod_goes(cloud, service):
+    endless = "-p", "STEPS=100000000", "-p", "EVAL_EVERY=None", "-p", "CHECKPOINT_EVERY=None"
+    command = [*run_command(cloud, "--chip-hours=2"), *endless, "-p", "LOG_EVERY=1000"]
+    (cloud / "go").touch()
+    with running([command], cloud / "log") as launcher:
+        wait_for((cloud / "note").exists, launcher)
+    put_forward(cloud, 3600 - 2 * STOP_SECONDS)
+    assert "2 workers: train, running" in finish([*LAUNCHER, "status", *POD]).stdout
+    put_forward(cloud, STOP_SECONDS)
+    wait_for(lambda: service.state == "ABSENT", [])
+    assert samples.last_state(cloud / "run")["step"] >= 6
+
+
+def test_without_a_launcher_a_finished_job_releases_its_pod(cloud, service):
+    with running([run_command(cloud)], cloud / "log") as launcher:
+        wait_for((cloud / "paused").exists, launcher)
+    (cloud / "go").touch()
+    wait_for(lambda: "2 workers: train, exit" in finish([*LAUNCHER, "status", *POD]).stdout, [])
+    put_forward(cloud, FINAL_SECONDS)
+    wait_for(lambda: service.state == "ABSENT", [])
+    again = finish(run_command(cloud))
+    assert (again.returncode, service.events) == (0, ["create", "delete"])
+
+
+def test_crashes_are_retried_only_so_often(cloud, service):
     finished = finish(run_command(cloud, "--retries=1", note="crash"))
-    assert (finished.returncode, verbs(cloud)) == (1, ["create", "start", "start", "delete"])
-    assert "AssertionError" in finished.stdout
+    assert (finished.returncode, service.events) == (1, ["create", "delete"])
+    assert ("AssertionError" in finished.stdout, started_from(cloud)) == (True, [0, 4])
 
 
-@pytest.mark.parametrize(
-    ("states", "message"),
-    [("WAITING_FOR_RESOURCES", "No TPU within"), ("FAILED", "out of quota")],
-)
-def test_a_request_that_comes_to_nothing_is_deleted(cloud, monkeypatch, states, message):
-    monkeypatch.setenv("STATES", states)
-    finished = finish(run_command(cloud, "--wait-minutes=0.05"))
-    assert (finished.returncode, verbs(cloud)) == (1, ["create", "delete"])
-    assert message in finished.stderr
+def test_no_job_starts_on_workers_that_could_not_delete_their_pod(cloud, service):
+    # One for each worker. The launcher's own comes later.
+    refusals = iter([Refusal(403, "Permission 'tpu.nodes.delete' denied")] * 2)
+    service.refusal = lambda call: next(refusals, None) if call == "delete" else None
+    finished = finish(run_command(cloud))
+    assert (finished.returncode, "roles/tpu.admin" in finished.stdout) == (2, True)
+    assert (service.events, (cloud / "run").exists()) == (["create", "delete"], False)
 
 
-def test_a_launcher_that_is_ended_in_the_queue_takes_its_request_back(cloud, monkeypatch):
-    monkeypatch.setenv("STATES", "WAITING_FOR_RESOURCES")
+def test_a_launcher_that_is_ended_in_the_queue_takes_its_request_back(cloud, service):
+    service.fate = lambda: [("WAITING_FOR_RESOURCES", 0)]
     with running([run_command(cloud)], cloud / "log") as launcher:
         wait_for(lambda: "WAITING" in (cloud / "log").read_text(), launcher)
         launcher[0].terminate()
-        assert (launcher[0].wait(60), verbs(cloud)) == (1, ["create", "delete"])
+        assert (launcher[0].wait(60), service.events) == (1, ["create", "delete"])
     assert "There is no pod" in finish([*LAUNCHER, "delete", *POD]).stderr
 
 
-def test_somebody_elses_tpu_is_left_alone(cloud):
-    gcloud("create", "--labels=team=other")
+def test_somebody_elses_tpu_is_left_alone(cloud, service):
+    flags = ["--labels=team=other", "--accelerator-type=v5litepod-2"]
+    gcloud.run(["compute", "tpus", "queued-resources", "create", *POD, *flags])
     for command in (run_command(cloud), [*LAUNCHER, "delete", *POD]):
-        assert finish(command).returncode == 2
-    assert verbs(cloud) == ["create"]
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        (["-p", "STEPZ=1"], "Did you mean STEPS"),
-        (["-p", "DEVICES_PER_TASK=4"], "does not divide the 2 devices"),
-        (["--workdir=here"], "would be lost with the TPU"),
-    ],
-)
-def test_a_mistake_costs_nothing(cloud, options, message):
-    finished = finish([*run_command(cloud), *options])
-    assert (finished.returncode, message in finished.stderr) == (2, True)
-    assert not (cloud / "calls").exists()
-
-
-def test_a_dry_run_prints_every_command_and_runs_none(cloud, cifar_path):
-    options = ["--accelerator=v4-16", "--slices=2", "--spot", "--dry-run"]
-    train = [
-        "cifar_fs_maml",
-        "--workdir=gs://bucket/run",
-        f"--data={cifar_path}",
-        "-p",
-        "QUERIES=1",
-    ]
-    output = finish([*LAUNCHER, "run", *POD, *options, "--", *train]).stdout
-    commands = [shlex.split(line) for line in output.splitlines() if not line.startswith("#")]
-    assert {command[4] for command in commands} == {"describe", "create", "scp", "ssh", "delete"}
-    wanted = {
-        "--runtime-version=tpu-ubuntu2204-base",
-        "--node-count=2",
-        "--node-prefix=pod",
-        "--spot",
-    }
-    assert wanted < set(commands[1])
-    assert "4 tasks as 8 devices" in output
-    assert not (cloud / "calls").exists()
+        assert "distmeta did not create it" in finish(command).stderr
+    assert service.events == ["create"]

@@ -98,7 +98,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
                 raise Refusal(404, f"Resource '{name}' was not found")
             case "POST", "nodes":  # Host keys.
                 return {"guestAttributes": []}
-        return {"name": f"{parent}/operations/1", "done": True, "response": {}}
+        # Operations are done at once. gcloud fetches the node after one that adds its key.
+        node = {"name": f"{parent}/nodes/{name}"}
+        return {"name": f"{parent}/operations/{name}", "done": True, "response": node}
 
     def log_message(self, *_: object) -> None:
         pass
