@@ -1,6 +1,9 @@
 import gc
 import logging
 import os
+import socket
+import sys
+import time
 
 # Before JAX loads: no accelerator, no cluster, no cloud look-ups. Child processes inherit these.
 os.environ["JAX_PLATFORMS"] = os.environ.get("DISTMETA_TEST_PLATFORM", "cpu")
@@ -21,6 +24,7 @@ import pytest  # noqa: E402
 
 from distmeta import cli  # noqa: E402
 from tests import samples  # noqa: E402
+from tools.fault_drill import running  # noqa: E402
 
 gc.set_threshold(200_000, 20, 20)  # As the command does: tracing makes millions of objects.
 jax.config.update("jax_num_cpu_devices", 8)
@@ -97,6 +101,34 @@ def signal_path(tmp_path_factory):
     x, y = samples.waves(range(1, 9), 10)
     np.savez(path := tmp_path_factory.mktemp("signal") / "waves.npz", x=x, y=y)
     return path
+
+
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    """The address of the objects in the bucket `runs`."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    address = f"http://127.0.0.1:{port}"
+    for name, value in {
+        "STORAGE_EMULATOR_HOST": address,
+        "TENSORSTORE_GCS_HTTP_URL": address,
+        "TENSORSTORE_GCS_HTTP_VERSION": "1.1",
+        # No client may look for real credentials or for a metadata server.
+        "FSSPEC_GCS_TOKEN": "anon",
+        "GOOGLE_AUTH_TOKEN_FOR_TESTING": "anonymous",
+        "GOOGLE_APPLICATION_CREDENTIALS": os.fspath(tmp_path / "none.json"),
+        "GCE_METADATA_ROOT": f"127.0.0.1:{port}",
+        "GCSFS_NO_TELEMETRY": "1",
+    }.items():
+        monkeypatch.setenv(name, value)
+    command = [sys.executable, "-m", "tests.runtime.emulator", str(port)]
+    with running([command], tmp_path / "emulator.log"):
+        for _ in range(300):
+            with socket.socket() as client:
+                if client.connect_ex(("127.0.0.1", port)) == 0:
+                    break
+            time.sleep(0.1)
+        yield f"{address}/storage/v1/b/runs/o"
 
 
 @pytest.fixture

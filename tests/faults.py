@@ -1,9 +1,11 @@
-"""Actions that misbehave, for recipes to import."""
+"""Actions and models that misbehave, for recipes to import."""
 
+import functools
 import resource
 import time
 
 import gin
+from flax import linen as nn
 
 
 @gin.configurable
@@ -20,6 +22,17 @@ def crash(step, meta):
 def fill_disk(step, meta):
     """From now on the logs still fit, but no checkpoint does."""
     resource.setrlimit(resource.RLIMIT_FSIZE, (12_000, 12_000))
+
+
+@gin.configurable
+class SlowToTrace(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        _sleep_once()
+        return nn.Dense(1)(x)
+
+
+_sleep_once = functools.cache(lambda: time.sleep(8))
 
 
 def at(step, name):

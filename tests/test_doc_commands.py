@@ -14,6 +14,8 @@ import pytest
 from tests import samples
 from tests.samples import overrides
 from tests.shrinking import shrinking
+from tools.clusters import stand_in
+from tools.clusters.local_cloud import local_cloud
 
 pytestmark = pytest.mark.slow
 
@@ -93,13 +95,22 @@ def launch(program, words, command, request):
         assert samples.result_of(Path("runs/sinusoid_maml"))["step"] == 2
         return
     if program == "launch/tpu.sh":
+        request.getfixturevalue("store")
+        words = [word.replace("my-bucket", "runs") for word in words]
         arguments = [sys.executable, "-m", "launch.tpu", words[0], "--dry-run", *words[1:]]
         if "--" in words:
             arguments += shrinking(words[words.index("--") + 1], request)
-        environment = os.environ | {"PYTHONPATH": str(ROOT), "PATH": ""}
-        assert "my-pod" in subprocess.check_output(map(str, arguments), env=environment, text=True)
+        with local_cloud(cloud := Path(".cloud").absolute(), []) as (service, _):
+            own = {"PYTHONPATH": str(ROOT), "PATH": f"{cloud}/bin:{os.environ['PATH']}"}
+            options = {"env": os.environ | own | {"CLOUD": str(cloud)}, "text": True}
+            service.fate = lambda: [("WAITING_FOR_RESOURCES", 0)]
+            output = subprocess.check_output(map(str, arguments), **options)
+            assert "my-pod" in output
+            # The service knows which chips a zone has.
+            for line in re.findall(r"(?m)^gcloud (.* create .*) --metadata\S*(.*)", output):
+                assert stand_in.gcloud(service, shlex.split("".join(line))).errors == ""
         return
     # The scheduler's own options cannot be checked here, but the job can.
-    starts = {"sbatch": lambda: ["train", *words[2:]], "xpk": lambda: shlex.split(words[-1])[1:]}
+    starts = {"sbatch": lambda: ["train", *words[4:]], "xpk": lambda: shlex.split(words[-1])[1:]}
     job = [*starts[program](), "--workdir", "unused", "--dry-run"]
     assert command(*shrunk(job, request))[0] == 0

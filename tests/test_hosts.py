@@ -1,5 +1,6 @@
 """Several hosts, as real processes on loopback."""
 
+import os
 import re
 import subprocess
 import sys
@@ -142,6 +143,32 @@ def test_a_crashed_or_stuck_host_ends_the_rest(tmp_path, fault, message):
     statuses, log = run_hosts(tmp_path, options)
     assert not {0, 2, 42} & set(statuses)
     assert message in log
+
+
+def test_the_watchdog_waits_for_a_long_compile(tmp_path):
+    options = [*SHORT, "-p", "import tests.faults", "-p", "Experiment.stall_seconds=5"]
+    statuses, log = run_hosts(tmp_path, [*options, "-p", "Network.module=@SlowToTrace()"])
+    assert statuses == [0, 0], log
+
+
+def test_a_host_that_remembers_the_run_directory_as_missing_waits_for_it(tmp_path):
+    statuses, log = run_hosts(tmp_path, SHORT, second_host=["-p", "import tests.stale_nfs"])
+    assert statuses == [0, 0], log
+
+
+def test_a_job_that_holds_gpus_does_not_train_on_the_cpu(tmp_path):
+    environment = os.environ | {"SLURM_GPUS_ON_NODE": "8", "JAX_PLATFORMS": ""}
+    environment |= {"CUDA_VISIBLE_DEVICES": ""}
+    command = [*TRAIN, *SHORT, f"--workdir={tmp_path}"]
+    finished = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert (finished.returncode, "This job holds GPUs" in finished.stderr) == (2, True)
+
+
+def test_a_command_for_one_host_of_a_pod_leaves_its_chips_alone():
+    program = "from distmeta.cli import startup; startup.start_alone(); import jax; "
+    program += "print(jax.config.jax_platforms)"
+    environment = os.environ | {"TPU_WORKER_HOSTNAMES": "a,b", "JAX_PLATFORMS": ""}
+    assert subprocess.check_output([sys.executable, "-c", program], env=environment) == b"cpu\n"
 
 
 def test_a_full_disk_keeps_the_earlier_checkpoints(tmp_path):

@@ -66,6 +66,7 @@ def start(options: argparse.Namespace, *, join_cluster: bool = True) -> None:
     if options.cpu_devices:
         os.environ["JAX_PLATFORMS"] = "cpu"
     os.environ.setdefault("EPATH_USE_TF", "0")
+    os.environ.setdefault("NCCL_NVLS_ENABLE", "0")  # NVLink's switches add in an order that varies.
 
     import jax
 

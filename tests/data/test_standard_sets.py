@@ -4,6 +4,7 @@ import hashlib
 import http.server
 import shutil
 import threading
+import types
 import zipfile
 
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 
 from distmeta import InputError, Sampling, cifar_fs, omniglot
 from distmeta.core.addresses import grid
+from distmeta.core.errors import DistmetaError
 from distmeta.core.source import SPLITS
 from distmeta.data.files.downloads import Remote
 from distmeta.data.images import tfds_builder
@@ -114,11 +116,25 @@ def test_broken_data_is_explained(copy, harm, message):
         omniglot(copy)
 
 
+class Origin(http.server.SimpleHTTPRequestHandler):
+    """Like Zenodo, it refuses Python's own user agent."""
+
+    def do_GET(self):
+        if "python" in self.headers["User-Agent"].lower():
+            self.send_error(403)
+        elif self.server.failures:
+            self.send_error(self.server.failures.pop())
+        else:
+            super().do_GET()
+
+
 @pytest.fixture
 def origin(copy, tmp_path, monkeypatch):
     """Points the downloads at a server on loopback, with an empty cache."""
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=copy)
+    handler = functools.partial(Origin, directory=copy)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        server.failures = []
+        monkeypatch.setattr("pooch.core.time", types.SimpleNamespace(sleep=lambda seconds: None))
         threading.Thread(target=server.serve_forever, daemon=True).start()
         files = {
             name: Remote(
@@ -141,9 +157,17 @@ def test_files_are_downloaded_once(origin, copy):
     assert omniglot().digest == expected
 
 
+def test_a_download_is_tried_again_and_only_a_missing_file_is_wrong_input(origin, copy):
+    origin.failures = [404] * 6
+    with pytest.raises(InputError, match="HTTP 404"):
+        omniglot()
+    origin.failures = [503, 429, 502]
+    assert omniglot().digest == omniglot(copy).digest
+
+
 def test_a_download_with_the_wrong_checksum_is_not_kept(origin, copy, tmp_path):
     (copy / "images_background.zip").write_text("quota exceeded")
-    with pytest.raises(InputError, match="checksum"):
+    with pytest.raises(DistmetaError, match="checksum"):
         omniglot()
     assert not samples.contents(tmp_path / "cache")
 
@@ -151,7 +175,8 @@ def test_a_download_with_the_wrong_checksum_is_not_kept(origin, copy, tmp_path):
 def test_with_no_network_the_files_and_their_place_are_named(origin, tmp_path):
     origin.shutdown()
     origin.server_close()
-    with pytest.raises(InputError) as error:
+    with pytest.raises(DistmetaError) as error:
         omniglot()
+    assert error.value.exit_status == 1  # A launcher tries again.
     for part in ("images_evaluation.zip", "splits/vinyals/val.txt", "--data", str(tmp_path)):
         assert part in str(error.value)

@@ -2,10 +2,7 @@
 
 import json
 import os
-import socket
 import subprocess
-import sys
-import time
 
 import pytest
 import requests
@@ -13,39 +10,12 @@ import requests
 from launch.local import TRAIN, host_commands
 from tests import faults, samples
 from tests.samples import overrides
+from tools import fault_drill
 from tools.fault_drill import running
 
 pytestmark = pytest.mark.slow
 
 SHORT = ["sinusoid_maml", *overrides(STEPS=12, TASKS=5, LOG_EVERY=2, EVAL_EVERY=2, EVAL_EPISODES=7)]
-
-
-@pytest.fixture
-def store(tmp_path, monkeypatch):
-    """The address of the objects in the bucket `runs`."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    address = f"http://127.0.0.1:{port}"
-    for name, value in {
-        "STORAGE_EMULATOR_HOST": address,
-        "TENSORSTORE_GCS_HTTP_URL": address,
-        "TENSORSTORE_GCS_HTTP_VERSION": "1.1",
-        # No client may look for real credentials or for a metadata server.
-        "FSSPEC_GCS_TOKEN": "anon",
-        "GOOGLE_AUTH_TOKEN_FOR_TESTING": "anonymous",
-        "GOOGLE_APPLICATION_CREDENTIALS": os.fspath(tmp_path / "none.json"),
-        "GCE_METADATA_ROOT": f"127.0.0.1:{port}",
-        "GCSFS_NO_TELEMETRY": "1",
-    }.items():
-        monkeypatch.setenv(name, value)
-    command = [sys.executable, "-m", "tests.runtime.emulator", str(port)]
-    with running([command], tmp_path / "emulator.log"):
-        for _ in range(300):
-            with socket.socket() as client:
-                if client.connect_ex(("127.0.0.1", port)) == 0:
-                    break
-            time.sleep(0.1)
-        yield f"{address}/storage/v1/b/runs/o"
 
 
 def test_two_hosts_crash_resume_and_pass_over_a_damaged_checkpoint(store, tmp_path):
@@ -74,3 +44,41 @@ def test_two_hosts_crash_resume_and_pass_over_a_damaged_checkpoint(store, tmp_pa
 
     evaluate = [*TRAIN[:-1], "eval", "gs://runs/a", "--json", "--cpu-devices=2"]
     assert json.loads(subprocess.check_output(evaluate))["metrics"] == result["metrics"]
+
+
+def upload(store, name, content):
+    address = store.replace("/storage", "/upload/storage")
+    sent = requests.post(address, content, params={"uploadType": "media", "name": name}, timeout=30)
+    sent.raise_for_status()
+
+
+def test_data_in_a_bucket_trains_as_on_a_disk(store, tmp_path, table_path, monkeypatch):
+    def train(data, name):
+        short = overrides(STEPS=2, EVAL_EPISODES=2, TASK_COLUMN="device", TARGET_COLUMN="load")
+        command = [*TRAIN, "table_maml", *short, f"--data={data}", f"--workdir={tmp_path / name}"]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    upload(store, "my tables/loads [1].csv", table_path.read_bytes())
+    upload(store, "my tables-old/loads.csv", b"not these")
+    assert train(table_path, "disk").returncode == 0
+    for name, data in {"file": "my tables/loads [1].csv", "folder": "my tables/"}.items():
+        assert "Wrote" in (finished := train(f"gs://runs/{data}", name)).stdout, finished.stderr
+        assert fault_drill.outcome(tmp_path / name) == fault_drill.outcome(tmp_path / "disk")
+    assert "gs://runs/my tables/" in (tmp_path / "folder/config.gin").read_text()
+    missing = train("gs://runs/my", "missing")
+    assert (missing.returncode, "gs://runs/my does not exist" in missing.stderr) == (2, True)
+
+    rows = samples.write_rows(tmp_path / "other.csv", samples.table_rows(seed=1))
+    upload(store, "my tables/loads [1].csv", rows.read_bytes())
+    assert "data.digest" in train("gs://runs/my tables/", "folder").stderr
+
+
+def test_a_new_machine_finds_the_compiled_step_beside_the_run(store, tmp_path):
+    forms = {"Forms.unroll": True, "Experiment.chunk": 5, "Experiment.target": "tpu"}
+    command = [*TRAIN, *SHORT, *overrides(**forms), "--cpu-devices=1", "--workdir=gs://runs/b"]
+    hits = []
+    for machine, faulty in (("first", faults.at(3, "crash")), ("second", [])):
+        own = {"DISTMETA_CACHE": str(tmp_path / machine), "JAX_LOG_COMPILES": "1"}
+        done = subprocess.run([*command, *faulty], env=os.environ | own, capture_output=True)
+        hits.append(b"cache hit for 'jit_run'" in done.stderr)
+    assert (done.returncode, hits) == (0, [False, True])

@@ -92,10 +92,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             case "GET", "nodes" if not name:
                 return {"nodes": service.nodes()}
             case "GET", "nodes":
-                for node in service.nodes("prepare"):
-                    if node["name"].endswith(f"/{name}"):
-                        return node
-                raise Refusal(404, f"Resource '{name}' was not found")
+                return service.node(name)
             case "POST", "nodes":  # Host keys.
                 return {"guestAttributes": []}
         # Operations are done at once. gcloud fetches the node after one that adds its key.

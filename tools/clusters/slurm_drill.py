@@ -23,7 +23,7 @@ _SHAPE = "--nodes=1", "--ntasks-per-node=2", "--gres=gpu:2", "--cpus-per-task=1"
 _RECIPE = """
 import pace
 include "sinusoid_maml.gin"
-STEPS = 20000
+STEPS = 6000
 LOG_EVERY = 50
 EVAL_EVERY = None
 CHECKPOINT_EVERY = None
@@ -66,7 +66,7 @@ class Job:
 
     def trains(self, attempt: int) -> None:
         """Waits until that attempt has logged a step."""
-        self.wait(lambda: "/20000" in "".join(self.log.split("meta-parameters")[attempt:]))
+        self.wait(lambda: "/6000" in "".join(self.log.split("meta-parameters")[attempt:]))
 
     def ends(self) -> tuple[str, str]:
         self.wait(lambda: self["JobState"] not in ("PENDING", "RUNNING", "COMPLETING"))

@@ -53,15 +53,16 @@ def _ask_api(service: Service, verb: str, names: list[str], flags: dict[str, str
 def _reach(service: Service, names: list[str], flags: dict[str, str], lacks_key: bool) -> Answer:
     """A node that cannot be prepared is only warned of."""
     name, _, target = names[-1].partition(":")
-    slices = len(service.describe(name)["tpu"]["nodeSpec"])
+    specs = service.describe(name)["tpu"]["nodeSpec"]
     status, output, errors = 0, "", ""
-    for index in range(slices if flags.get("node") == "all" else 1):
+    for spec in specs[: None if flags.get("node") == "all" else 1]:
         try:
-            endpoints = service.nodes("prepare")[index]["networkEndpoints"]
-        except (Refusal, IndexError):
-            endpoints = []
-        if lacks_key or not endpoints:
-            errors += f"{_NO_KEY * lacks_key}\nWARNING: Could not prepare all {slices} nodes\n"
+            endpoints = service.node(spec["nodeId"])["networkEndpoints"]
+            problem = _NO_KEY * lacks_key
+        except Refusal as refusal:
+            problem = f"{STATUSES[refusal.code]}: {refusal.message}"
+        if problem:
+            errors += f"{problem}\nWARNING: Could not prepare all {len(specs)} nodes\n"
             continue
         for endpoint in endpoints[: None if flags.get("worker") == "all" else 1]:
             worker = worker_at(service, endpoint["ipAddress"])

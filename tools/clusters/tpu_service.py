@@ -104,6 +104,12 @@ class Service:
             for i, spec in enumerate(specs)
         ]
 
+    def node(self, name: str) -> dict:
+        for node in self.nodes("prepare"):
+            if node["name"].endswith(f"/{name}"):
+                return node
+        raise Refusal(404, f"Resource '{name}' was not found")
+
     def _enter(self, state: str | dict) -> None:
         workers, self.workers = self.workers, []
         for worker in workers:
