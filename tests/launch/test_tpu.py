@@ -27,7 +27,10 @@ def pause(step, meta, folder, note):
     while step == 6 and not pathlib.Path(folder, "go").exists():
         pathlib.Path(folder, "paused").touch()
         time.sleep(0.1)
-    assert note != "crash"
+    if note == "crash":  # Once before any checkpoint, and from then on after the first.
+        is_first = not (crashed := pathlib.Path(folder, "crashed")).exists()
+        crashed.touch()
+        assert step == 0 and not is_first
 """
 RECIPE = """
 import mine
@@ -82,6 +85,7 @@ def test_a_job_outlives_its_launcher_a_reboot_and_a_preemption(cloud, service, m
         service.workers[0].reboot()
         wait_for(lambda: len(started_from(cloud)) == 2 and (cloud / "paused").exists(), launcher)
         service.preempt()
+        wait_for(lambda: service.state != "ACTIVE", launcher)
         (cloud / "go").touch()
         assert launcher[0].wait(300) == 0, log.read_text()
     assert (service.events, started_from(cloud)) == (["create", "delete"] * 2, [0, 4, 4])
@@ -115,7 +119,8 @@ def test_without_a_launcher_a_finished_job_releases_its_pod(cloud, service):
     assert (again.returncode, service.events) == (0, ["create", "delete"])
 
 
-def test_crashes_are_retried_only_so_often(cloud, service):
+def test_crashes_are_retried_only_so_often_for_each_checkpoint(cloud, service):
+    (cloud / "go").touch()
     finished = finish(run_command(cloud, "--retries=1", note="crash"))
     assert (finished.returncode, service.events) == (1, ["create", "delete"])
     assert ("AssertionError" in finished.stdout, started_from(cloud)) == (True, [0, 4])

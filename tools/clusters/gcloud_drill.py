@@ -123,7 +123,8 @@ def compare(service: Service, folder: Path) -> None:
 def launch(service: Service, folder: Path) -> None:
     """No capacity at first, then a preemption, and at last a launcher that is killed."""
     job = ["sinusoid_maml", "-p", "STEPS=60000", "-p", "CHECKPOINT_EVERY=2000"]
-    subprocess.run([*TRAIN, *job, "--cpu-devices=2", f"--workdir={folder}/unbroken"], check=True)
+    unbroken = [*TRAIN, *job, "--cpu-devices=2", f"--workdir={folder}/unbroken"]
+    subprocess.run(unbroken, check=True, capture_output=True)
     fates = iter([[(NO_CAPACITY, 0)], PROMPT, PROMPT])
     service.fate, service.events = lambda: next(fates), []
     options = [f"--zone={_PLACE[0]}", f"--project={_PLACE[1]}", "--accelerator=v5e-2", "--spot"]

@@ -12,7 +12,6 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from launch.local import TRAIN
 from tools.clusters import isolation
 from tools.clusters.private_slurm import private_slurm
 from tools.fault_drill import outcome
@@ -45,9 +44,10 @@ def slurm(*command: object) -> str:
 
 
 class Job:
-    def __init__(self, name: str, *options: str, before: str = "--chip-hours=100"):
+    def __init__(self, name: str, *options: str, limit: float = 100, devices: int = 1):
         self.workdir, self._log = Path(name).absolute(), Path(f"{name}.log")
-        job = before, "drill.gin", f"--workdir={self.workdir}"
+        job = [f"--chip-hours={limit}", "drill.gin", f"--workdir={self.workdir}"]
+        job += [f"--cpu-devices={devices}"] * bool(devices)
         self._log.write_text("")
         self.id = slurm("sbatch", "--parsable", f"-o{self._log}", *_SHAPE, *options, _SCRIPT, *job)
 
@@ -126,7 +126,7 @@ def cancelled() -> None:
 
 def limited() -> None:
     """the chip-hours become its time limit, and it is not requeued"""
-    job = Job("limited", "--signal=TERM@500", before="--chip-hours=0.34")
+    job = Job("limited", "--signal=TERM@500", limit=0.34)
     assert (job.ends(), job["TimeLimit"], job["Restarts"]) == (("FAILED", "1"), "00:10:00", "0")
     assert job.steps("saved at")
     assert "The limit of 0.34 chip-hours is reached" in job.log
@@ -134,7 +134,7 @@ def limited() -> None:
 
 def without_cuda() -> None:
     """it does not train on the CPU"""
-    job = Job("no-cuda", "--export=ALL,JAX_PLATFORMS=")
+    job = Job("no-cuda", "--export=ALL,JAX_PLATFORMS=", devices=0)
     assert (job.ends(), "This job holds GPUs" in job.log) == (("FAILED", "2"), True), job.log
 
 
@@ -147,8 +147,7 @@ if __name__ == "__main__":
         os.chdir(scratch)
         for name, text in {"drill.gin": _RECIPE, "pace.py": _PACE, "hurry": ""}.items():
             Path(name).write_text(text)
-        unbroken = [*TRAIN, "drill.gin", "--cpu-devices=2", "--workdir=unbroken"]
-        subprocess.run(unbroken, check=True, capture_output=True)
+        assert Job("unbroken").ends() == ("COMPLETED", "0")
         Path("hurry").unlink()
         print(slurm("sbatch", "--version"))
         for scenario in (without_cuda, cancelled, requeued, preempted_with_grace, limited):

@@ -51,8 +51,8 @@ class Service:
             self._enter(state)
 
     def preempt(self, seconds: float = 0.3) -> None:
+        """It happens at the next tick."""
         self._stages, self._next = [("SUSPENDING", seconds), ("SUSPENDED", 0)], self.now()
-        self.tick()
 
     def create(self, parent: str, name: str, resource: dict) -> None:
         self._admit("create")

@@ -66,5 +66,5 @@ def copy_of(address: str) -> Path:
         with storage_errors(address):
             client.get(list(map(str, objects)), targets)
 
-    digest = hashlib.sha256(repr(versions).encode()).hexdigest()
+    digest = hashlib.sha256(repr([root, versions]).encode()).hexdigest()
     return build_once(cache_path("buckets", digest[:32]), fetch) / root.name
