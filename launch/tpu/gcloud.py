@@ -11,7 +11,8 @@ from distmeta.core.errors import DistmetaError, InputError
 
 _TIMEOUT_SECONDS = 600  # Less than an idle pod waits.
 _LASTING = re.compile(
-    r"NOT_FOUND|INVALID_ARGUMENT|PERMISSION_DENIED|UNAUTHENTICATED|gcloud auth login"
+    r"NOT_FOUND|INVALID_ARGUMENT|PERMISSION_DENIED|UNAUTHENTICATED|gcloud auth login|"
+    r"requires the installation of components"
 )
 
 

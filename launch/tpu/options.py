@@ -12,6 +12,8 @@ from launch.tpu.protocol import FINAL_SECONDS
 from launch.tpu.rental import Order
 
 _LEAST_MINUTES = 20  # To install, compile, train a little and save.
+# With only the first, `gcloud alpha` also asks for the standard model.
+_SPOT = "--spot", "--provisioning-model=spot"
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -88,7 +90,7 @@ def ordered(options: argparse.Namespace) -> Order:
         min(options.wait_minutes * 60, 365 * 24 * 3600),
         options.poll_seconds,
         options.keep,
-        ["--spot"] * options.spot + options.create_flag,
+        [*_SPOT * options.spot, *options.create_flag],
         script,
     )
     if order.allowed_seconds < 60 * _LEAST_MINUTES:

@@ -97,7 +97,8 @@ def test_a_dry_run_prints_the_figures_and_every_command(service, tmp_path, cifar
     commands = [shlex.split(line) for line in output.splitlines() if not line.startswith("#")]
     verbs = {words[words.index("tpus") + 2] for words in commands}
     assert verbs == {"describe", "create", "list", "scp", "ssh", "delete"}
-    assert {"--runtime-version=tpu-ubuntu2204-base", "--node-count=2", "--spot"} < {*commands[1]}
+    assert {"--runtime-version=tpu-ubuntu2204-base", "--node-count=2"} < {*commands[1]}
+    assert {"--spot", "--provisioning-model=spot"} < {*commands[1]}
     assert re.search(r"4 tasks as 16 devices.*memory +0\.\d+ GB.*idle +75%", output, re.DOTALL)
     assert ("of a limit of 100" in output, service.events) == (True, [])
 
