@@ -25,15 +25,22 @@ python=${DISTMETA_VENV:-$SLURM_SUBMIT_DIR/.venv}/bin/python
 [[ -x $python ]] || fail 2 "$python is missing. Run tools/setup.sh cuda, and submit from the checkout."
 
 limit=100
-case ${1:-} in
-  --chip-hours) limit=${2:-} && shift 2 ;;
-  --chip-hours=*) limit=${1#*=} && shift ;;
-esac
+job=()
+while (($#)); do
+  case $1 in
+    --chip-hours) limit=${2:-} && shift ;;
+    --chip-hours=*) limit=${1#*=} ;;
+    *) job+=("$1") ;;
+  esac
+  shift
+done
 [[ $limit == inf ]] && limit=1000000000
 [[ $limit =~ ^[0-9]*\.?[0-9]+$ ]] || fail 2 "--chip-hours must be a number or inf, but is '$limit'."
-allowed=$(awk "BEGIN { printf \"%.0f\", $limit * 3600 / $SLURM_NTASKS }") # Seconds.
+chips=$((${SLURM_GPUS_ON_NODE:-0} * ${SLURM_JOB_NUM_NODES:-1}))
+((chips)) || chips=$SLURM_NTASKS
+allowed=$(awk "BEGIN { printf \"%.0f\", $limit * 3600 / $chips }") # Seconds.
 least=600 # The warning takes up to six minutes of them.
-((allowed >= least)) || fail 2 "$limit chip-hours are under $least s of $SLURM_NTASKS GPUs. Raise --chip-hours."
+((allowed >= least)) || fail 2 "$limit chip-hours are under $least s of $chips GPUs. Raise --chip-hours."
 
 # The seconds of earlier attempts. It is written as the job runs, as one may end with no notice.
 ledger=slurm-$SLURM_JOB_ID.seconds
@@ -51,7 +58,8 @@ check_limit $((least - 60))
 
 # SLURM itself holds the job to the limit, and sends the usual warning before it.
 minutes=$(((allowed - earlier) / 60))
-end=$(date +%s --date="$(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%e)" 2>/dev/null)
+shown=$(SLURM_TIME_FORMAT=%s scontrol show job "$SLURM_JOB_ID") || fail 1 "Cannot read the time limit."
+end=$(grep --only-matching --perl-regexp '\sEndTime=\K\d+' <<<"$shown") # None if unlimited.
 if ((minutes < 365 * 24 * 60)) && [[ -z $end || $((end - $(date +%s))) -gt $((60 * minutes)) ]]; then
   scontrol update JobId="$SLURM_JOB_ID" TimeLimit="$minutes" || fail 1 "Cannot set the time limit."
 fi
@@ -67,7 +75,7 @@ trap 'ended_by_slurm=1' TERM
 # Killing on a bad exit would turn the ranks' status 42 into 137. They end one another anyway.
 # Some versions of srun do not inherit the cores.
 srun --kill-on-bad-exit=0 --wait=120 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
-  "$python" -m distmeta train "$@"
+  "$python" -m distmeta train "${job[@]}"
 status=$?
 kill "$recorder" 2>/dev/null
 record

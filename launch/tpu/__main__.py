@@ -3,7 +3,6 @@
 import argparse
 import collections
 import contextlib
-import functools
 import json
 import logging
 import re
@@ -42,8 +41,14 @@ def run(pod: Pod, options: argparse.Namespace, train_arguments: list[str]) -> No
         print(preflight.summary(figures, order), flush=True)
         if not options.allow_idle:
             preflight.check_filled(figures, order)
-        is_finished = functools.partial(_is_finished, train.workdir, figures["steps"])
-        job = Job(archive, staged.identity, figures["saved_step"], is_finished, options.retries)
+        # The result of other code says nothing of this job.
+        outdated = None if figures["is_same_code"] else _result(train.workdir)
+
+        def is_finished() -> bool:
+            result = _result(train.workdir)
+            return result != outdated and result.get("last_step", -1) >= figures["steps"]
+
+        job = Job(archive, figures["identity"], figures["saved_step"], is_finished, options.retries)
         if options.dry_run:
             print(f"# The bundle holds distmeta, and of yours: {sent}")
             print(f"# Each worker runs distmeta train with: {staged.arguments}")
@@ -68,6 +73,7 @@ def status(pod: Pod, options: argparse.Namespace) -> None:
 
 
 def logs(pod: Pod, options: argparse.Namespace) -> None:
+    pod.request()
     print(text := pod.logs(options.lines), end="")
     if not text and not options.dry_run:
         raise DistmetaError(f"No worker gave a log:\n{pod.complaints}")
@@ -84,10 +90,11 @@ def delete(pod: Pod, options: argparse.Namespace) -> None:
         log.info("Deleted %s.", pod.name)
 
 
-def _is_finished(workdir: str, steps: int) -> bool:
+def _result(workdir: str) -> dict:
+    """Empty if there is none, or if this machine cannot read it."""
     with contextlib.suppress(DistmetaError), storage_errors(workdir):
-        return json.loads((resolve(workdir) / "result.json").read_bytes())["last_step"] >= steps
-    return False
+        return json.loads((resolve(workdir) / "result.json").read_bytes())
+    return {}
 
 
 def main(arguments: list[str]) -> int:

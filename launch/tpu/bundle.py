@@ -1,7 +1,6 @@
 """Packs what the workers need into one archive."""
 
 import argparse
-import hashlib
 import itertools
 import json
 import os
@@ -29,10 +28,6 @@ class Bundle(NamedTuple):
     folder: Path
     arguments: list[str]  # Of `distmeta train`, in the folder `work`.
     requirements: str  # A file there, or nothing.
-
-    @property
-    def identity(self) -> str:
-        return hashlib.sha256(json.dumps(self.arguments).encode()).hexdigest()[:12]
 
     def users_files(self) -> list[str]:
         paths = [path for path in self.folder.glob("work/**/*") if path.is_file()]
@@ -76,7 +71,10 @@ def stage(folder: Path, job: argparse.Namespace, options: argparse.Namespace, ch
     _check_size(list(own.values()), max(1, chips // _CHIPS_A_WORKER))
     (folder / "work").mkdir(parents=True)
     for target, source in (own | {Path("distmeta", x): CHECKOUT / x for x in _INSTALLED}).items():
-        _copy(source, folder / target)
+        try:
+            _copy(source, folder / target)
+        except OSError as error:
+            raise InputError(f"Cannot ship {source}: {error}") from None
     requirements = str(_inside(options.requirements)) if options.requirements else ""
     # In a file, the arguments pass through no shell and need no quoting.
     record = {"arguments": arguments, "workdir": job.workdir, "requirements": requirements}

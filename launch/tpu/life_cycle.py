@@ -18,17 +18,18 @@ from launch.tpu.rental import Order, Rental
 
 log = logging.getLogger(__name__)
 
-Ending = Literal["finished", "interrupted", "crashed", "unreachable"]
+Ending = Literal["finished", "preempted", "interrupted", "crashed", "unreachable"]
 
 _SILENT_SECONDS = 600  # For a worker to boot, or to come back from maintenance.
 _STRAGGLER_SECONDS = 300  # How long workers may run on after one has failed.
 _SENDINGS = 20  # Of one attempt's orders, to workers that answer.
+_INTERRUPTIONS = 5  # With no new checkpoint. Any more are taken for the job's own doing.
 _NOT_ITS_FAULT = {LOST, str(Preempted.exit_status), str(-signal.SIGTERM)}
 
 
 class Job(NamedTuple):
     archive: Path
-    identity: str  # A digest of its arguments.
+    identity: str  # A digest of its arguments, code and data.
     saved_step: int
     is_finished: Callable[[], bool]  # By its run directory.
     retries: int
@@ -43,7 +44,7 @@ def print_commands(pod: Pod, order: Order, job: Job) -> None:
     """Has a pod whose gcloud only prints go once through each command."""
     rental = Rental(pod, order)
     pod.request()
-    rental.request()
+    rental.request(job.identity)
     pod.nodes()
     pod.reports(rental.terms)
     pod.install(job.identity, job.archive)
@@ -56,6 +57,7 @@ class Launch:
     def __init__(self, rental: Rental, job: Job):
         self._rental, self._job, self._pod = rental, job, rental.pod
         self._may_be_training = False
+        self._is_anothers = False  # Whether the pod has turned out to be another launch's.
         self._has_heard = False  # From any worker of any pod.
         self._renewed = -float("inf")  # When all workers last answered.
 
@@ -73,27 +75,32 @@ class Launch:
                 f"{self._pod.name} exists, but not as this launcher's {accelerator}. Delete it, or "
                 "pick another name."
             )
+        elif request.state != "ACTIVE" and request.job != self._job.identity:
+            raise self._taken()
         self._may_be_training = request.state == "ACTIVE"
         try:
             self._run_to_the_end()
         finally:
-            self._release()
+            if not self._is_anothers:
+                self._release()
 
     def _run_to_the_end(self) -> None:
-        failures, furthest = 0, self._job.saved_step
+        failures, interruptions, furthest = 0, 0, self._job.saved_step
         while True:
-            self._rental.acquire()
+            self._rental.acquire(self._job.identity)
             try:
                 self._attempt()
             except _Ended as end:
                 ending, step = end.ending, end.step
             self._may_be_training = False
             log.info("The job has ended: %s.", ending)
-            if ending == "finished":
+            if ending == "finished" or self._job.is_finished():
                 return
             if step > furthest:
-                failures, furthest = 0, step
-            failures += ending != "interrupted"
+                failures, interruptions, furthest = 0, 0, step
+            interruptions += ending == "interrupted"
+            is_excused = ending == "interrupted" and interruptions <= _INTERRUPTIONS
+            failures += not (is_excused or ending == "preempted")
             if failures > self._job.retries:
                 raise DistmetaError(
                     f"Giving up after {failures} failures with no new checkpoint between them. The "
@@ -105,8 +112,13 @@ class Launch:
     def _attempt(self) -> None:
         """Orders may be lost, so they are sent until the reports show them. Raises `_Ended`."""
         attempt, sendings, has_trained, failing_since = self._name_attempt(), 0, False, None
+        known: set[str] | None = None  # The attempts that the workers may name.
         while True:
             reports, are_all = self._poll(renew=True)
+            named = {x.attempt for x in reports} | {attempt, ""}
+            if named - (known or named):
+                raise self._taken()
+            known = known or (named if are_all else None)
             own = [x for x in reports if x.attempt == attempt]
             has_trained |= any(x.phase == "train" for x in own)
             is_wiped = has_trained and len(own) < len(reports)
@@ -135,15 +147,19 @@ class Launch:
     def _name_attempt(self) -> str:
         """A new name, or that of the attempt which an earlier launcher left training."""
         if self._may_be_training:
-            for report in filter(lambda x: x.is_training, self._poll(renew=False)[0]):
+            for report in filter(lambda x: x.status == RUNNING, self._poll(renew=False)[0]):
                 if not report.attempt.startswith(self._job.identity):
-                    raise InputError(
-                        f"{self._pod.name} is running a job with other arguments. Wait for it, "
-                        "delete it, or pick another name."
-                    )
+                    raise self._taken()
                 log.info("The job is already running there. Watching it.")
                 return report.attempt
         return f"{self._job.identity}-{uuid.uuid4().hex[:8]}"
+
+    def _taken(self) -> InputError:
+        self._is_anothers = True
+        return InputError(
+            f"{self._pod.name} is taken by another launcher, or by a job with other arguments, "
+            "code or data. Wait for it, delete it, or pick another name."
+        )
 
     def _failure(self, reports: list[Report], is_wiped: bool) -> Exception:
         self._may_be_training = False
@@ -195,10 +211,9 @@ class Launch:
         if self._job.is_finished():
             raise _Ended("finished")
         self._check_limit()
-        workers_may_have = self._rental.clock.time() > self._renewed + protocol.FINAL_SECONDS
-        if request.is_deleted and not workers_may_have:
-            raise DistmetaError(f"Somebody has deleted {self._pod.name}, so the launch ends here.")
-        raise _Ended("interrupted")
+        if request.is_deleted:
+            self._rental.check_not_withdrawn(max(self._renewed, self._rental.active_since))
+        raise _Ended("preempted")
 
     def _check_limit(self) -> None:
         """The workers stop the job and delete the pod by themselves. This is in case they fail."""

@@ -14,6 +14,10 @@ from launch.tpu.rental import Order
 _LEAST_MINUTES = 20  # To install, compile, train a little and save.
 # With only the first, `gcloud alpha` also asks for the standard model.
 _SPOT = "--spot", "--provisioning-model=spot"
+_OWN_FLAGS = re.compile(
+    "--(accelerator-type|type|topology|node-|zone|project|labels|metadata-from-file|flags-file)|"
+    ".*startup-script"
+)
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -73,11 +77,13 @@ def make_parser() -> argparse.ArgumentParser:
 def ordered(options: argparse.Namespace) -> Order:
     """What the options of `run` ask for."""
     for flag in options.create_flag:
-        if re.match("--labels|--metadata-from-file|.*startup-script", flag):
+        if _OWN_FLAGS.match(flag):
             raise InputError(
-                f"--create-flag={flag} would replace the launcher's own labels or startup script. "
-                "Give a script of yours as --startup-script."
+                f"--create-flag={flag} would replace the launcher's own size, place, labels or "
+                "startup script. Give a script of yours as --startup-script."
             )
+    if options.retries < 0:
+        raise InputError(f"--retries is {options.retries}, but must be 0 or more.")
     if options.poll_seconds > FINAL_SECONDS / 5:
         raise InputError(f"--poll-seconds may be {FINAL_SECONDS // 5} at most.")
     try:

@@ -14,7 +14,7 @@ from launch.tpu.accelerator import Accelerator
 from launch.tpu.gcloud import Answer, Gcloud, GcloudError
 from launch.tpu.protocol import HOME, Report, Terms
 
-_OWNER, _SHAPE = "created-by", "distmeta-shape"  # Labels.
+_OWNER, _SHAPE, _JOB = "created-by", "distmeta-shape", "distmeta-job"  # Labels.
 # ssh itself would wait for minutes for a dead worker, and gcloud tries each ten times.
 _SSH_OPTIONS = "-oConnectTimeout=10", "-oServerAliveInterval=20"
 
@@ -22,6 +22,7 @@ _SSH_OPTIONS = "-oConnectTimeout=10", "-oServerAliveInterval=20"
 class Request(NamedTuple):
     state: str  # Or "ABSENT".
     shape: str = ""  # As an `Accelerator` prints.
+    job: str = ""  # The identity of the one that it was made for.
     is_deleted: bool = False  # Or on its way there, and not by preemption.
     error_code: int = 0
     error: str = ""
@@ -60,6 +61,7 @@ class Pod:
         return Request(
             state["state"],
             labels.get(_SHAPE, ""),
+            labels.get(_JOB, ""),
             state["state"] == "DELETING" or state.get("stateInitiator") == "USER",
             error.get("code", 0),
             error.get("message", ""),
@@ -78,7 +80,12 @@ class Pod:
         return Nodes(len(own), workers, are_healthy)
 
     def create(
-        self, accelerator: Accelerator, terms: Terms, flags: Sequence[str], own_script: str
+        self,
+        accelerator: Accelerator,
+        job: str,
+        terms: Terms,
+        flags: Sequence[str],
+        own_script: str,
     ) -> None:
         several = [f"--node-count={accelerator.slices}", f"--node-prefix={self.name}"]
         with tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".sh") as script:
@@ -87,7 +94,7 @@ class Pod:
                 f"--accelerator-type={accelerator.name}",
                 f"--runtime-version={accelerator.generation.runtime}",
                 *(several if accelerator.slices > 1 else [f"--node-id={self.name}"]),
-                f"--labels={_OWNER}=distmeta,{_SHAPE}={accelerator}",
+                f"--labels={_OWNER}=distmeta,{_SHAPE}={accelerator},{_JOB}={job}",
                 f"--metadata-from-file=startup-script={script.name}",
                 "--autocheckpoint-enabled",  # Without it, maintenance sends no SIGTERM.
                 "--async",

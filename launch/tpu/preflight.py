@@ -55,7 +55,12 @@ def planned(bundle: Bundle, order: Order, on_workers: Sequence[Path], scratch: P
         "arguments": bundle.arguments,
         "accelerator": order.accelerator.name,
         "slices": order.accelerator.slices,
-        "shared": list(map(str, [scratch, script, *places.values(), *keys, *on_workers])),
+        "requirements": bundle.requirements,
+        "places": {
+            "shared": list(map(str, [scratch, script, *places.values(), *keys, *on_workers])),
+            "project": os.getcwd(),
+            "home": str(Path.home()),
+        },
     }
     (scratch / "settings.json").write_text(json.dumps(settings))
     clean = kept | places | {"HOME": str(home), "TMPDIR": str(home), "JAX_PLATFORMS": "cpu"}

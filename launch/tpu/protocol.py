@@ -22,7 +22,7 @@ class Report(NamedTuple):
     attempt: str = ""
     phase: str = ""  # "install", and then "train".
     status: str = ""
-    step: int = 0  # Of the last checkpoint, once training has failed.
+    step: int = 0  # Of the last checkpoint, once training has ended.
     used: float = 0  # Seconds, as in `Terms`.
 
     @property

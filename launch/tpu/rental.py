@@ -1,6 +1,7 @@
 """Gets a pod through the queue, within a limit."""
 
 import logging
+import math
 import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ from distmeta.core.errors import DistmetaError, InputError
 from launch.tpu.accelerator import Accelerator
 from launch.tpu.gcloud import GcloudError
 from launch.tpu.pod import Pod
-from launch.tpu.protocol import STOP_SECONDS, Terms
+from launch.tpu.protocol import IDLE_SECONDS, STOP_SECONDS, Terms
 from launch.tpu.watch import Watch
 
 log = logging.getLogger(__name__)
@@ -45,11 +46,15 @@ class Rental(Watch):
     def seconds_left(self) -> float:
         return self.order.allowed_seconds - self.used
 
-    def acquire(self) -> None:
+    def acquire(self, job: str) -> None:
         """Returns once the pod is active."""
         deadline = self.clock.time() + self.order.wait_seconds
         is_own, reason = False, "none has become free"
+        existed = -math.inf  # When it was last seen, if not deleted here since.
         while (request := self.look()).state != "ACTIVE":
+            if request.is_deleted:
+                self.check_not_withdrawn(existed)
+            existed = -math.inf if request.is_deleted else self.clock.time()
             if self.seconds_left <= 2 * STOP_SECONDS:
                 raise self.spent()
             if request.state == "FAILED":
@@ -64,9 +69,15 @@ class Rental(Watch):
                 )
             if request.state in ("FAILED", "SUSPENDED"):
                 self.delete()  # Neither can be started again.
+                existed = -math.inf
             elif request.state == "ABSENT":
-                is_own, reason = True, self.request() or reason
+                is_own, reason = True, self.request(job) or reason
             self.pause()
+
+    def check_not_withdrawn(self, since: float) -> None:
+        """A pod has gone whose workers were not yet idle at that time. Later, it may be they."""
+        if self.clock.time() < since + IDLE_SECONDS:
+            raise DistmetaError(f"Somebody has deleted {self.pod.name}, so the launch ends here.")
 
     def spent(self) -> DistmetaError:
         return DistmetaError(
@@ -74,13 +85,13 @@ class Rental(Watch):
             "kept, so the same command resumes, with as many again."
         )
 
-    def request(self) -> str | None:
+    def request(self, job: str) -> str | None:
         """Gives the reason for a refusal that may pass."""
         # It expires by itself, in case this launcher dies while it waits.
         expiry = f"--valid-until-duration={max(1, round(self.order.wait_seconds))}s"
         flags, terms = [expiry, *self.order.create_flags], self.terms._replace(keep=False)
         try:
-            self.pod.create(self.order.accelerator, terms, flags, self.order.startup_script)
+            self.pod.create(self.order.accelerator, job, terms, flags, self.order.startup_script)
         except GcloudError as error:
             # The quota of a pod that was just deleted may not be free yet.
             if error.will_last or ("quota" in error.message.lower() and not self.used):

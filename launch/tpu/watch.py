@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -21,6 +22,7 @@ class Watch:
     def __init__(self, pod: Pod, poll_seconds: float, clock: Any = time):
         self.pod, self.clock, self._poll_seconds = pod, clock, poll_seconds
         self.used = 0.0  # Seconds with a pod.
+        self.active_since = -math.inf  # At the earliest.
         self._seen: tuple[float, str] | None = None  # When the state was last read, and as what.
 
     def pause(self) -> None:
@@ -34,6 +36,7 @@ class Watch:
             self.used += now - then
         elif request.state == "ACTIVE":
             self.used += min(now - then, IDLE_SECONDS)  # Unattended, it would not have lasted.
+            self.active_since = then if before else -math.inf
         if request.state != before:
             log.info("%s is %s.", self.pod.name, request.state)
         self._seen = now, request.state

@@ -24,10 +24,12 @@ _STATE = Path("state").absolute()  # All that changes. The rest of the folder is
 _BUNDLE, _VENV = _STATE / "bundle", _STATE / "venv"
 _TICK_SECONDS = 10
 _TRIES = 10
-_PRINT_STEP = """
+_MOUNT_SECONDS, _INSTALL_SECONDS = 600, 1800
+_PRINT_OUTCOME = """
 import sys
 from distmeta.storage import files, run_directory
-print(run_directory.saved_step(files.resolve(sys.argv[1])))
+run = files.resolve(sys.argv[1])
+print(run_directory.saved_step(run), int((run / "result.json").exists()))
 """
 
 
@@ -93,19 +95,36 @@ def _install() -> int:
     shutil.rmtree(_BUNDLE, ignore_errors=True)
     _BUNDLE.mkdir()
     subprocess.run(["tar", "-xzf", _STATE / "bundle.tar.gz", "-C", _BUNDLE], check=True)
+    if not _is_shared(_job()["workdir"]):
+        print(f"{_job()['workdir']} is on this worker's own disk, and would be lost with it.")
+        return 2
+    setup = [_BUNDLE / "distmeta/tools/setup.sh", "tpu"]
     more = {"DISTMETA_VENV": str(_VENV), "REQUIREMENTS": _job()["requirements"]}
     # Its status 2 would pass for a mistake of the user's, where it may be the network's.
-    return int(_in_bundle([_BUNDLE / "distmeta/tools/setup.sh", "tpu"], more).returncode != 0)
+    return int(_in_bundle(setup, more, timeout=_INSTALL_SECONDS).returncode != 0)
 
 
 def _train() -> tuple[int, int]:
     python, job = _VENV / "bin/python", _job()
     command = [python, "-m", "distmeta", "train", *job["arguments"]]
     # Left to choose, JAX would fall back to the CPU if it could not open the chips.
-    if not (status := _in_bundle(command, {"JAX_PLATFORMS": "tpu,cpu"}).returncode):
-        return 0, 0
-    command = [python, "-c", _PRINT_STEP, job["workdir"]]
-    return status, int(_in_bundle(command, {}, stdout=subprocess.PIPE).stdout or 0)
+    status = _in_bundle(command, {"JAX_PLATFORMS": "tpu,cpu"}).returncode
+    command = [python, "-c", _PRINT_OUTCOME, job["workdir"]]
+    outcome = _in_bundle(command, {}, stdout=subprocess.PIPE).stdout.split()
+    step, has_result = map(int, outcome or (0, 0))
+    if not status and not has_result:
+        print("The job has exited with status 0, but has written no result.")
+    return status or int(not has_result), step
+
+
+def _is_shared(workdir: str) -> bool:
+    """It waits, as a startup script may be yet to mount the disk."""
+    for _ in range(_MOUNT_SECONDS // _TICK_SECONDS):
+        below_root = [path := Path(workdir).resolve(), *path.parents][:-1]
+        if workdir.startswith("gs://") or any(map(os.path.ismount, below_root)):
+            return True
+        time.sleep(_TICK_SECONDS)
+    return False
 
 
 def _check_right_to_delete() -> int:

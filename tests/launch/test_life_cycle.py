@@ -158,13 +158,44 @@ def test_a_second_launcher_takes_over_the_job_and_its_count():
     assert (world.healthy_kills, world.billed <= 65 * MINUTE) == (0, True)
 
 
+def test_a_request_or_a_pod_of_another_launch_is_left_to_it():
+    world = killed_at(World(), 40)
+    with pytest.raises(InputError, match="taken by another"):
+        world.launch(identity="other")
+
+    def intrude():
+        for worker in world.service.workers:
+            worker.report = worker.report._replace(attempt="other-1")
+
+    world.at(HOUR, intrude)
+    with pytest.raises(InputError, match="taken by another"):
+        world.launch()
+    assert (world.is_training, world.service.events) == (True, ["create"])
+
+
+def test_a_job_that_keeps_interrupting_itself_is_given_up():
+    (world := World()).failures = {300: [42] * 100}
+    with pytest.raises(DistmetaError, match="Giving up"):
+        world.launch(retries=0)
+    assert len(world.failures[300]) == 94
+
+
+def test_a_worker_that_dies_after_the_end_is_no_failure():
+    (world := World()).at(world.steps + 6 * MINUTE, world.outage, "ssh", 2 * MINUTE)
+    world.at(world.steps + 7.9 * MINUTE, world.lose_a_worker)
+    world.order = world.order._replace(keep=True)  # So that no guard steps in.
+    world.launch(retries=0)
+    assert (world.saved, world.service.events.count("create")) == (world.steps, 1)
+
+
 def test_a_finished_run_requests_nothing():
     finished(world := World())
     assert finished(world) == ONE_POD
 
 
-def test_a_pod_that_the_user_deletes_does_not_come_back():
-    (world := World()).at(HOUR, world.service.delete, "pod")
+@pytest.mark.parametrize("seconds", [40, 4.5 * MINUTE, HOUR])  # Queued, booting and training.
+def test_a_pod_that_the_user_deletes_does_not_come_back(seconds):
+    (world := World()).at(seconds, world.service.delete, "pod")
     with pytest.raises(DistmetaError, match="Somebody has deleted"):
         world.launch()
     assert world.service.events == ONE_POD

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from launch.tpu.__main__ import main
+from launch.tpu.check import Places
 from tests.launch.conftest import LAUNCHER, POD, ROOT, finish
 from tests.samples import overrides
 
@@ -54,6 +55,24 @@ def test_a_local_path_is_refused_in_a_binding_and_in_code(refusal, table_path, t
     assert f"uses {scales}," in refusal([], ["sinusoid_maml", "-p", "import mine"])
 
 
+def test_bindings_name_files_as_their_user_sees_them(tmp_path, monkeypatch):
+    for name in ("project/notes.txt", "project/a.csv", "project/max", "work/a.csv", "home/b.csv"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    monkeypatch.chdir(tmp_path / "work")
+    places = Places([], f"{tmp_path}/project", f"{tmp_path}/home")
+    values = ["notes.txt", "a.csv", "max", "~/b.csv", f"{tmp_path}/home/*.csv", "new/out.png", 3]
+    names = ["project/notes.txt", "home/b.csv", "home/b.csv"]
+    assert list(places.named(values)) == [f"{tmp_path}/{name}" for name in names]
+
+
+@slow
+def test_a_misspelt_bucket_or_a_local_package_is_refused(refusal, store, tmp_path):
+    assert "no bucket rnus" in refusal([], ["sinusoid_maml", "--workdir=gs://rnus/a"])
+    Path("more.txt").write_text(f"einops  # not /root\n-e {tmp_path}")
+    assert f"uses {tmp_path}," in refusal(["--requirements=more.txt"], ["sinusoid_maml"])
+
+
 @slow
 def test_idle_chips_are_refused_with_the_settings_that_fill_them(refusal):
     errors = refusal(["--accelerator=v5e-64"], ["sinusoid_maml", "-p", "TASKS=8"])
@@ -79,6 +98,8 @@ def test_a_zone_without_such_chips_is_named(refusal):
         ([], ["--continue-from=there"], "--continue-from is there"),
         (["--accelerator=v5e-256", "--slices=2"], [], "Raise --chip-hours to 171"),
         (["--create-flag=--labels=a=b"], [], "would replace the launcher's own"),
+        (["--create-flag=--node-count=4"], [], "would replace the launcher's own"),
+        (["--retries=-1"], [], "0 or more"),
         (["--accelerator=v5e-64"], ["--data=large"], "pass --data gs://"),
     ],
 )

@@ -16,10 +16,11 @@ def submit(put_on_path, tmp_path):
 
     def attempt(srun, *arguments, restarts=0):
         put_on_path("srun", f'printf "%q " "$@"; {srun}')
-        put_on_path("squeue", "date --date=1hour +%FT%T")
-        put_on_path("scontrol", f'echo "$@" >>{tmp_path}/calls')
+        show = 'date --date=1hour "+ EndTime=$SLURM_TIME_FORMAT"'
+        put_on_path("scontrol", f'[[ $1 == show ]] && {show} || echo "$@" >>{tmp_path}/calls')
         (tmp_path / "calls").write_text("")
-        job = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "16", "SLURM_RESTART_COUNT": str(restarts)}
+        job = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "2", "SLURM_RESTART_COUNT": str(restarts)}
+        job |= {"SLURM_JOB_NUM_NODES": "2", "SLURM_GPUS_ON_NODE": "8", "SLURM_TIME_FORMAT": "%T"}
         options = {"env": os.environ | job | {"DISTMETA_VENV": sys.prefix}, "cwd": tmp_path}
         command = [ROOT / "launch/slurm.sh", *arguments]
         finished = subprocess.run(command, capture_output=True, text=True, **options)
@@ -55,7 +56,7 @@ def test_only_a_saved_job_that_was_not_cancelled_is_requeued(submit, srun, statu
 )
 def test_the_chip_hours_hold_over_requeues(submit, tmp_path, options, hours_used, calls):
     (tmp_path / "slurm-7.seconds").write_text(str(round(3600 * hours_used)))
-    finished, made = submit("exit 42", *options, "omniglot_maml", restarts=1)
+    finished, made = submit("exit 42", "omniglot_maml", *options, restarts=1)
     assert (made, "limit of 100 chip-hours is reached" in finished.stderr) == (calls, not calls)
 
 

@@ -30,7 +30,8 @@ def pause(step, meta, folder, note):
     if note == "crash":  # Once before any checkpoint, and from then on after the first.
         is_first = not (crashed := pathlib.Path(folder, "crashed")).exists()
         crashed.touch()
-        assert step == 0 and not is_first
+        if step or is_first:
+            raise SystemExit if is_first else AssertionError
 """
 RECIPE = """
 import mine
@@ -78,6 +79,10 @@ def test_a_job_outlives_its_launcher_a_reboot_and_a_preemption(cloud, service, m
     assert "pod: ACTIVE\n2 workers: train, running\n" in finish([*LAUNCHER, "status", *POD]).stdout
     assert "step 6/8" in finish([*LAUNCHER, "logs", *POD]).stdout
     assert not list(cloud.rglob(".env"))
+    Path("mine.py").write_text(f"{MODULE}EDITED = True")
+    assert "other arguments, code or data" in finish(command).stderr
+    Path("mine.py").write_text(MODULE)
+    Path("unrelated.py").write_text("pass")
 
     with running([command], log) as launcher:
         wait_for(lambda: "already running" in log.read_text(), launcher)
@@ -117,12 +122,16 @@ def test_without_a_launcher_a_finished_job_releases_its_pod(cloud, service):
     wait_for(lambda: service.state == "ABSENT", [])
     again = finish(run_command(cloud))
     assert (again.returncode, service.events) == (0, ["create", "delete"])
+    Path("mine.py").write_text(f"{MODULE}EDITED = True")
+    service.fate = lambda: [({"code": 3, "message": "It was requested"}, 0)]
+    assert "It was requested" in finish(run_command(cloud)).stderr
 
 
 def test_crashes_are_retried_only_so_often_for_each_checkpoint(cloud, service):
     (cloud / "go").touch()
     finished = finish(run_command(cloud, "--retries=1", note="crash"))
     assert (finished.returncode, service.events) == (1, ["create", "delete"])
+    assert "has written no result" in finished.stdout
     assert ("AssertionError" in finished.stdout, started_from(cloud)) == (True, [0, 4])
 
 
@@ -133,6 +142,11 @@ def test_no_job_starts_on_workers_that_could_not_delete_their_pod(cloud, service
     finished = finish(run_command(cloud))
     assert (finished.returncode, "roles/tpu.admin" in finished.stdout) == (2, True)
     assert (service.events, (cloud / "run").exists()) == (["create", "delete"], False)
+
+
+def test_no_job_starts_if_its_shared_disk_is_not_mounted(cloud, service, tmp_path):
+    finished = finish([*run_command(cloud), f"--workdir={tmp_path}/run"])
+    assert (finished.returncode, "own disk" in finished.stdout) == (2, True)
 
 
 def test_a_launcher_that_is_ended_in_the_queue_takes_its_request_back(cloud, service):
@@ -147,6 +161,6 @@ def test_a_launcher_that_is_ended_in_the_queue_takes_its_request_back(cloud, ser
 def test_somebody_elses_tpu_is_left_alone(cloud, service):
     flags = ["--labels=team=other", "--accelerator-type=v5litepod-2"]
     gcloud.run(["compute", "tpus", "queued-resources", "create", *POD, *flags])
-    for command in (run_command(cloud), [*LAUNCHER, "delete", *POD]):
+    for command in (run_command(cloud), [*LAUNCHER, "delete", *POD], [*LAUNCHER, "logs", *POD]):
         assert "distmeta did not create it" in finish(command).stderr
     assert service.events == ["create"]

@@ -67,7 +67,7 @@ def answers(service: Service, program: Callable[..., Answer], archive: Path) -> 
         seen[situation] = calls[0].status, sorted(set(_SIGNS.findall(calls[0].errors)))
 
     def create(kind: str = "v5e-8") -> None:
-        pod.create(Accelerator.parse(kind, 2), Terms(0, 3600), ["--spot"], "")
+        pod.create(Accelerator.parse(kind, 2), "job", Terms(0, 3600), ["--spot"], "")
 
     pod = Pod("pod", *_PLACE, recording)
     note("describe, absent", pod.request)

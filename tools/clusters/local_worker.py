@@ -1,7 +1,7 @@
 """A TPU worker that is a folder on this machine. Its startup script and its commands really run.
 
-Three things are pretended: uv only records what it would install, cluster flags on loopback take
-the place of pod detection, and the worker's clock can be put forward.
+Four things are pretended: uv only records what it would install, cluster flags on loopback take the
+place of pod detection, $CLOUD is a mounted disk, and the worker's clock can be put forward.
 """
 
 import contextlib
@@ -29,11 +29,12 @@ else
   write "$5" "${{9%[*}}"
 fi
 """
-_CLOCK = """
+_PRETENCES = """
 import os, pathlib, time
 now, sleep, ahead = time.time, time.sleep, pathlib.Path(os.environ["CLOUD"], "seconds-ahead")
 time.time = lambda: now() + (ahead.stat().st_size if ahead.exists() else 0)
 time.sleep = lambda seconds: sleep(min(seconds, 0.2))
+os.path.ismount = lambda path: path == ahead.parent
 """
 
 
@@ -46,7 +47,7 @@ class LocalWorker:
     def __init__(self, home: Path, script: str, cluster_flags: str):
         self.home, self.is_reachable = home, True
         (home / "bin").mkdir(parents=True)
-        (home / "bin/sitecustomize.py").write_text(_CLOCK)
+        (home / "bin/sitecustomize.py").write_text(_PRETENCES)
         (home / "startup.sh").write_text(script)
         python = shutil.which(os.environ.get("WORKER_PYTHON", sys.executable))
         (home / "bin/python3").write_text(f'#!/bin/bash\nPYTHONPATH={home}/bin exec {python} "$@"')
