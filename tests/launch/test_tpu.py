@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 AWKWARD = """it's "$HOME" `id` $(id) \\ ; é"""
 
 MODULE = """
-import pathlib, time, gin
+import os, pathlib, time, gin
 
 @gin.configurable
 def pause(step, meta, folder, note):
@@ -30,8 +30,9 @@ def pause(step, meta, folder, note):
     if note == "crash":  # Once before any checkpoint, and from then on after the first.
         is_first = not (crashed := pathlib.Path(folder, "crashed")).exists()
         crashed.touch()
-        if step or is_first:
-            raise SystemExit if is_first else AssertionError
+        if is_first:
+            os._exit(0)
+        assert step == 0
 """
 RECIPE = """
 import mine
