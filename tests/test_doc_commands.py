@@ -100,6 +100,7 @@ def launch(program, words, command, request):
         arguments = [sys.executable, "-m", "launch.tpu", words[0], "--dry-run", *words[1:]]
         if "--" in words:
             arguments += shrinking(words[words.index("--") + 1], request)
+            arguments += words[-2:]  # Its own TASKS must fill the chips.
         with local_cloud(cloud := Path(".cloud").absolute(), []) as (service, _):
             own = {"PYTHONPATH": str(ROOT), "PATH": f"{cloud}/bin:{os.environ['PATH']}"}
             options = {"env": os.environ | own | {"CLOUD": str(cloud)}, "text": True}

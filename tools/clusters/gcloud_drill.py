@@ -122,7 +122,7 @@ def compare(service: Service, folder: Path) -> None:
 
 def launch(service: Service, folder: Path) -> None:
     """No capacity at first, then a preemption, and at last a launcher that is killed."""
-    job = ["sinusoid_maml", "-p", "STEPS=60000", "-p", "CHECKPOINT_EVERY=2000"]
+    job = ["sinusoid_maml", "-p", "STEPS=30000", "-p", "CHECKPOINT_EVERY=2000"]
     unbroken = [*TRAIN, *job, "--cpu-devices=2", f"--workdir={folder}/unbroken"]
     subprocess.run(unbroken, check=True, capture_output=True)
     fates = iter([[(NO_CAPACITY, 0)], PROMPT, PROMPT])

@@ -116,7 +116,9 @@ def _from_matlab(file: File) -> Graph:
     from scipy.io import loadmat
 
     try:
-        arrays = loadmat(io.BytesIO(file.read()), variable_names=("network", "group"))
+        arrays = loadmat(
+            io.BytesIO(file.read()), variable_names=("network", "group"), spmatrix=False
+        )
         network, group = sparse.coo_array(arrays["network"]), sparse.coo_array(arrays["group"])
     except KeyError as name:
         raise InputError(f"{file} has no {name}. It needs `network` and `group`.") from None
