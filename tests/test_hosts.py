@@ -137,7 +137,9 @@ def test_hosts_prepare_one_cache_safely_and_notice_other_data(tmp_path, monkeypa
     assert len(list(tmp_path.glob("cache/images/*/inputs.npy"))) == 2
 
 
-@pytest.mark.parametrize(("fault", "message"), [("crash", "a bug in"), ("hang", "Timeout (")])
+@pytest.mark.parametrize(
+    ("fault", "message"), [("crash", "a bug in"), ("hang", "Timeout (0:00:12)")]
+)
 def test_a_crashed_or_stuck_host_ends_the_rest(tmp_path, fault, message):
     options = [*SHORT, *faults.at(0, fault), "-p", "Experiment.stall_seconds=12"]
     statuses, log = run_hosts(tmp_path, options)

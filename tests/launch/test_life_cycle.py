@@ -8,8 +8,9 @@ import random
 import pytest
 
 from distmeta.core.errors import DistmetaError, InputError
-from launch.tpu.protocol import FINAL_SECONDS, IDLE_SECONDS
-from tests.launch.simulation import ACTIVE, HOUR, MINUTE, Killed, World
+from launch.tpu.gcloud import Answer
+from launch.tpu.protocol import FINAL_SECONDS, IDLE_SECONDS, Lease
+from tests.launch.simulation import ACTIVE, HOUR, MINUTE, Killed, Worker, World
 from tools.clusters.tpu_service import NO_CAPACITY, Refusal
 
 ONE_POD, TWO_PODS = ["create", "delete"], ["create", "delete"] * 2
@@ -186,6 +187,30 @@ def test_a_worker_that_dies_after_the_end_is_no_failure():
     world.order = world.order._replace(keep=True)  # So that no guard steps in.
     world.launch(retries=0)
     assert (world.saved, world.service.events.count("create")) == (world.steps, 1)
+
+
+def test_the_launcher_keeps_the_limit_if_the_guards_do_not(monkeypatch):
+    monkeypatch.setattr(Lease, "verdict", lambda *_: "wait")
+    with pytest.raises(DistmetaError, match="limit of 8 chip-hours"):
+        (world := World(hours=1)).launch()
+    assert (55 * MINUTE < world.billed <= HOUR, world.service.events) == (True, ONE_POD)
+
+
+def test_a_bundle_that_never_arrives_is_given_up_with_the_cause(monkeypatch):
+    monkeypatch.setattr(Worker, "receive", lambda *_: Answer(1, "", "No space left"))
+    with pytest.raises(DistmetaError, match="does not reach the workers:\nNo space left"):
+        (world := World()).launch()
+    assert (world.billed < 20 * MINUTE, world.service.events) == (True, ONE_POD)
+
+
+def test_a_worker_that_hangs_on_after_another_has_failed_is_started_anew():
+    def fail():
+        failed, stuck = world.service.workers
+        failed.end(1)
+        stuck.since = math.inf  # It never gives up on the other.
+
+    (world := World()).at(HOUR, fail)
+    assert finished(world) == ONE_POD
 
 
 def test_a_finished_run_requests_nothing():

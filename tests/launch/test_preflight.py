@@ -87,6 +87,15 @@ def test_a_directory_with_another_run_is_refused(refusal, command, tmp_path):
 
 
 @slow
+@pytest.mark.parametrize(
+    ("binding", "message"),
+    [("STEPZ=1", "Did you mean STEPS"), ("DEVICES_PER_TASK=4", "does not divide the 2 devices")],
+)
+def test_a_mistake_in_the_recipe_is_named(refusal, binding, message):
+    assert message in refusal(["--slices=2"], ["sinusoid_maml", "-p", binding])
+
+
+@slow
 def test_a_zone_without_such_chips_is_named(refusal):
     assert 'not found in zone "us-west4-a"' in refusal(["--accelerator=v4-8"], ["sinusoid_maml"])
 

@@ -60,6 +60,12 @@ def test_the_chip_hours_hold_over_requeues(submit, tmp_path, options, hours_used
     assert (made, "limit of 100 chip-hours is reached" in finished.stderr) == (calls, not calls)
 
 
+def test_a_job_that_saves_with_too_little_left_is_not_requeued(submit, tmp_path):
+    (tmp_path / "slurm-7.seconds").write_text(str(100 * 3600 // 16 - 570))
+    finished, made = submit("exit 42", "omniglot_maml", restarts=1)
+    assert (finished.returncode, made) == (1, ["update JobId=7 TimeLimit=9"])
+
+
 @pytest.mark.parametrize("options", [["--chip-hours=1,000"], ["--chip-hours=1"], ["--chip-hours"]])
 def test_a_bad_limit_is_refused(submit, options):
     finished, _ = submit("exit 0", *options)
