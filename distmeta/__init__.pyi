@@ -61,6 +61,7 @@ from distmeta.learners.few_shot.reptile import reptile as reptile
 from distmeta.learners.optimizers.curriculum import Curriculum as Curriculum
 from distmeta.learners.optimizers.imitation import Imitation as Imitation
 from distmeta.learners.optimizers.learner import learned_optimizer as learned_optimizer
+from distmeta.learners.optimizers.networks.celo import Celo2 as Celo2
 from distmeta.learners.optimizers.networks.groups import Group as Group
 from distmeta.learners.optimizers.networks.groups import Groups as Groups
 from distmeta.learners.optimizers.networks.network import Fixed as Fixed
@@ -73,11 +74,13 @@ from distmeta.learners.optimizers.networks.swarm import Swarm as Swarm
 from distmeta.learners.optimizers.problems.classifier import Classifier as Classifier
 from distmeta.learners.optimizers.problems.functions import Quadratic as Quadratic
 from distmeta.learners.optimizers.problems.functions import Rastrigin as Rastrigin
+from distmeta.learners.optimizers.problems.mlps import MLPs as MLPs
 from distmeta.learners.optimizers.problems.problem import Problem as Problem
 from distmeta.learners.optimizers.problems.wrappers import ConvexCompanion as ConvexCompanion
 from distmeta.learners.optimizers.problems.wrappers import RandomScaling as RandomScaling
 from distmeta.learners.optimizers.problems.wrappers import Sum as Sum
-from distmeta.learners.representations.metatne import metatne as metatne
+from distmeta.learners.representations.graphs.metatne import metatne as metatne
+from distmeta.learners.representations.graphs.ridge import graph_ridge as graph_ridge
 from distmeta.learners.representations.subspace import subspace as subspace
 from distmeta.learners.representations.unsupervised.learner import (
     unsupervised_rule as unsupervised_rule,
@@ -102,5 +105,6 @@ from distmeta.serving.exports import export as export
 from distmeta.serving.loading import load as load
 from distmeta.serving.optimizer import load_optimizer as load_optimizer
 from distmeta.serving.optimizer import minimise as minimise
+from distmeta.serving.pretrained_optimizer import pretrained_optimizer as pretrained_optimizer
 from distmeta.training.loop import meta_train as meta_train
 from distmeta.training.results import evaluate as evaluate

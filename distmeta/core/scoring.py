@@ -30,11 +30,15 @@ class Scorer(Protocol):
         With `tuning`, it scores so many validation episodes instead.
         """
 
+    def first_meta(self) -> Meta | None:
+        """The weights that the run began with, unless those of its warm start are gone."""
+
     def on_host(self, score: Callable[[Addresses], Mapping[str, Scores]]) -> Mapping[str, Scores]:
         """Scores baselines in NumPy. `score` gets a batch of addresses at a time."""
 
 
 Baselines = Callable[[Meta, Scorer], Mapping[str, Scores]]
+Tuned = Callable[[Meta, Scorer], Scores]
 
 
 def no_baselines(meta: Meta, score: Scorer) -> Mapping[str, Scores]:
@@ -46,6 +50,7 @@ class Variant(NamedTuple):
 
     evaluate: Evaluate
     baselines: Baselines = no_baselines
+    tuned: Tuned | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,6 +61,8 @@ class Evaluation:
       score: Ranks checkpoints by their validation metrics, unless the experiment has `rank_by`.
         By default it is the highest accuracy or, without that, the lowest loss.
       baselines: `(meta, scorer) ->` the scores of other methods, by name.
+      tuned: `(meta, scorer) ->` its own test scores, if a user would first tune a setting such as
+        a rate. By default they are those of `evaluate`.
       untrained: A short way to give baselines that are like `evaluate`, and are scored with the
         weights that the run began with.
       variants: Further tests, by name. They play no part in validation.
@@ -67,6 +74,7 @@ class Evaluation:
 
     score: Ranking | None = None
     baselines: Baselines = no_baselines
+    tuned: Tuned | None = None
     untrained: Mapping[str, Evaluate] = dataclasses.field(default_factory=dict)
     variants: Mapping[str, Variant] = dataclasses.field(default_factory=dict)
     protocol: str = "inductive"

@@ -25,7 +25,11 @@ class Window(NamedTuple):
     episode: jax.Array  # A key that lasts for the episode.
     keys: jax.Array  # [window]: a new one for each step.
     steps: jax.Array  # [window]: counted from the start of the episode.
-    active: jax.Array  # [window]: False past the episode's end.
+    end: jax.Array  # The episode's number of steps.
+
+    @property
+    def active(self) -> jax.Array:
+        return self.steps < self.end
 
 
 class Advanced(NamedTuple):
@@ -87,6 +91,7 @@ class Lifecycle(NamedTuple):
     shortest: int
     longest: int
     slot: Callable[[PyTree], jax.Array]  # `task ->` its index among those of the outer step.
+    capped: bool = False  # The loss has a bound, so a window that diverges still counts.
 
 
 class Carry(NamedTuple):
@@ -99,7 +104,7 @@ class Carry(NamedTuple):
 def truncated(episodes: Lifecycle, estimator: Estimator) -> Objective:
     """Each outer step takes every slot's episode one window further.
 
-    An episode that diverges adds nothing to the gradient, and is replaced at once.
+    An episode that diverges is replaced at once, and adds nothing unless its loss is capped.
     """
     size = estimator.window or episodes.longest
     if (estimator.window or 0) > episodes.shortest:
@@ -126,15 +131,17 @@ def truncated(episodes: Lifecycle, estimator: Estimator) -> Objective:
     def contribute(meta: Meta, slot: Carry, task: PyTree, key: jax.Array) -> tuple[PyTree, Outcome]:
         window_key, estimator_key, next_key = jax.random.split(key, 3)
         steps, episode = slot.age + jnp.arange(size), jax.random.wrap_key_data(slot.episode)
-        window = Window(task, episode, jax.random.split(window_key, size), steps, steps < slot.end)
+        window = Window(task, episode, jax.random.split(window_key, size), steps, slot.end)
         gradient, (kept, metrics, diverged) = estimator.estimate(
             lambda params, live: episodes.unroll(params, live, window),
             meta.params,
             slot.kept,
             estimator_key,
         )
-        diverged |= ~is_finite((gradient, kept)) | (slot.end == 0)
-        gradient = jax.tree.map(lambda g: jnp.where(diverged, 0, g), gradient)
+        unusable = ~is_finite(gradient) | (slot.end == 0)
+        diverged |= unusable | ~is_finite(kept)
+        dropped = unusable if episodes.capped else diverged
+        gradient = jax.tree.map(lambda g: jnp.where(dropped, 0, g), gradient)
         metrics = {name: jnp.where(jnp.isfinite(x), x, 0) for name, x in metrics.items()}
         older = slot._replace(kept=kept, age=slot.age + size)
         over = diverged | (older.age >= slot.end)

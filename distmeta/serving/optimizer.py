@@ -46,8 +46,13 @@ def load_optimizer(
     Args:
       network: Needed only if its class is your own.
     """
-    network, weights = _read(model, network)
+    network, weights = read_optimizer(model, network)
+    loaded = _Loaded(*transformation(network, weights))
+    loaded.sha256 = sha256(named_arrays(weights))
+    return loaded
 
+
+def transformation(network: OptimizerNetwork, weights: PyTree) -> optax.GradientTransformation:
     def init(params: PyTree) -> LearnedState:
         check_real("A learned optimizer's parameters", params)
         return LearnedState(jnp.zeros((), jnp.int32), network.start(params))
@@ -57,9 +62,7 @@ def load_optimizer(
         updates = jax.tree.map(lambda u, g: u.astype(jnp.result_type(g)), updates, gradient)
         return updates, LearnedState(optax.safe_increment(state.step), memory)
 
-    loaded = _Loaded(init, jax.jit(update))
-    loaded.sha256 = sha256(named_arrays(weights))
-    return loaded
+    return optax.GradientTransformation(init, jax.jit(update))
 
 
 @checked
@@ -76,7 +79,7 @@ def minimise(
       objective: A differentiable function from one point to a scalar.
       starts: A point for each particle, stacked on the first axis of every array.
     """
-    network, weights = _read(model, network)
+    network, weights = read_optimizer(model, network)
     check_real("The starts", jax.tree.map(np.asarray, starts))
     starts = jax.tree.map(lambda x: jnp.asarray(x, float), starts)
     if len(counts := {x.shape[:1] for x in jax.tree.leaves(starts)}) != 1 or counts & {(), (0,)}:
@@ -105,8 +108,8 @@ def minimise(
     return search(starts)
 
 
-def _read(
-    model: str | os.PathLike, network: OptimizerNetwork | None
+def read_optimizer(
+    model: str | os.PathLike, network: OptimizerNetwork | None = None
 ) -> tuple[OptimizerNetwork, PyTree]:
     found = stored.read(model)
     if found.kind != "optimizer":
@@ -115,5 +118,4 @@ def _read(
         network = network or rebuilt(found.record["optimizer"])
     except KeyError as kind:
         raise InputError(f"{found.path} holds a {kind}. Pass that as `network`.") from None
-    like = jax.eval_shape(lambda: network.init(jax.random.key(0)))
-    return network, unflatten(found.arrays, like, "meta.params.")
+    return network, unflatten(found.arrays, network.weight_shapes(), "meta.params.")

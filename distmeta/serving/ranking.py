@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,27 +16,36 @@ from distmeta.core.trees import PyTree
 from distmeta.data.episodes.rows import blocks
 from distmeta.data.files.listing import existing, on_disk
 from distmeta.data.files.pair_lists import Lines, read_lines
-from distmeta.learners.representations.metatne import odds
+from distmeta.data.graphs.tasks import NodeFeatures
+from distmeta.learners.representations.graphs import ridge
+from distmeta.learners.representations.graphs.metatne import odds
 from distmeta.models.architectures.set_transformer import SetTransformer
 from distmeta.storage import stored
 
 _ANSWERS = dict.fromkeys(("1", "1.0", "+1", "true", "yes", "positive", "pos"), True)
 _ANSWERS |= dict.fromkeys(("0", "0.0", "-1", "false", "no", "negative", "neg"), False)
-_BATCH_MEMBERS = 2**13  # Of all the sets that are transformed at once.
+_BATCH_ROWS = 2**13  # Nodes that are worked on at once, counting each set that one is in.
+
+
+# From the numbers of the positive nodes, the negative ones and the queries, to log-odds.
+Classify = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)
 class GraphModel:
     nodes: pl.Series
     embeddings: np.ndarray  # [nodes, features]
-    transformer: SetTransformer
-    weights: PyTree
+    classify: Classify
 
     @classmethod
     def of(cls, found: stored.Stored) -> "GraphModel":
         nodes, params = pl.Series("node", found.record["nodes"]), found.params
-        transformer = SetTransformer(**found.record["set_transformer"])
-        return cls(nodes, params["embedding"]["node"], transformer, params["transformer"])
+        if sizes := found.record.get("set_transformer"):
+            table, weights = params["embedding"]["node"], params["transformer"]
+            classify = functools.partial(_by_transformer, SetTransformer(**sizes), weights, table)
+            return cls(nodes, table, classify)
+        features = NodeFeatures(*(found.arrays[f"meta.shared.{k}"] for k in NodeFeatures._fields))
+        return cls(nodes, features.spectrum, functools.partial(_by_ridge, params, features))
 
     def adapt(self, support: str | os.PathLike | Mapping[Any, bool]) -> "Ranking":
         """Takes a file with a node and 1 or 0 on each line, or such a mapping."""
@@ -52,8 +61,8 @@ class GraphModel:
             raise InputError(f"{lines.name} needs both a positive and a negative node.")
         return Ranking(self, given.unique().sort("node"))
 
-    def rows(self, nodes: pl.Series) -> np.ndarray:
-        return self.embeddings[nodes.cast(pl.Enum(self.nodes)).to_physical().to_numpy()]
+    def numbers(self, nodes: pl.Series) -> np.ndarray:
+        return nodes.cast(pl.Enum(self.nodes)).to_physical().to_numpy()
 
     def _lines(self, given: Any, name: str) -> Lines:
         """Lines that each start with a known node, after any header."""
@@ -91,20 +100,41 @@ class Ranking:
             nodes = model._lines(listed, "The queries").column(0).unique(maintain_order=True)
         if nodes.is_empty():
             raise InputError("There are no queries.")
-        support = (model.rows(self.given.filter(given=x)["node"]) for x in (True, False))
-        run = functools.partial(
-            jax.jit(odds, static_argnums=0), model.transformer, model.weights, *support
-        )
-        size, rows = max(1, _BATCH_MEMBERS // len(self.given)), model.rows(nodes)
-        batches = rows[blocks(len(rows), size)]
+        support = (model.numbers(self.given.filter(given=x)["node"]) for x in (True, False))
         with jax.default_matmul_precision("highest"):
-            found = np.concatenate(list(map(run, batches)), dtype=float)[: len(rows)]
+            found = model.classify(*support, model.numbers(nodes))
         frame = pl.DataFrame({"node": nodes, "probability": expit(found)})
         frame = frame[np.argsort(-found, kind="stable")].with_row_index("rank", 1)
         frame = frame.join(
             self.given.cast({"given": pl.Int8}), "node", "left", maintain_order="left"
         )
         return frame.select("rank", "node", "given", "probability")
+
+
+def _by_transformer(
+    transformer: SetTransformer, weights: PyTree, table: np.ndarray, *nodes: np.ndarray
+) -> np.ndarray:
+    positives, negatives, queries = nodes
+    run = functools.partial(jax.jit(odds, static_argnums=0), transformer, weights)
+    size = max(1, _BATCH_ROWS // (len(positives) + len(negatives)))
+    return _in_batches(lambda x: run(table[positives], table[negatives], table[x]), queries, size)
+
+
+def _by_ridge(params: PyTree, features: NodeFeatures, *nodes: np.ndarray) -> np.ndarray:
+    def rows(numbers: np.ndarray) -> NodeFeatures:
+        return jax.tree.map(lambda x: x[numbers], features)
+
+    positives, negatives, queries = nodes
+    support = rows(np.concatenate([positives, negatives]))
+    has = np.arange(len(support.degree)) < len(positives)
+    fit = jax.jit(lambda rows: ridge.fitted(params, ridge.weighted(params, rows), has))(support)
+    run = jax.jit(lambda fit, rows: fit.log_odds(ridge.weighted(params, rows)))
+    return _in_batches(lambda x: run(fit, rows(x)), queries, _BATCH_ROWS)
+
+
+def _in_batches(run: Callable, queries: np.ndarray, size: int) -> np.ndarray:
+    found = [run(queries[batch]) for batch in blocks(len(queries), size)]
+    return np.concatenate(found, dtype=float)[: len(queries)]
 
 
 def _is_data(cells: pl.Series) -> bool:

@@ -104,12 +104,18 @@ def score(
 
     def tested(split: str) -> Tests:
         scorer = _Scorer(data.seed, split, episodes, evaluator_of, first, between_batches)
-        scores = evaluator(placed, split, episodes, between_batches)
+        if learner.tuned:
+            scores = learner.tuned(placed, scorer)
+        else:
+            scores = evaluator(placed, split, episodes, between_batches)
         baselines = {**learner.all_baselines(placed, scorer), **data.baselines(placed, scorer)}
         variants = {}
         for number, (name, variant) in enumerate(learner.variants.items(), 1):
             log.info("Testing %s, variant %d of %d.", name, number, len(learner.variants))
-            variants[name] = scorer(variant.evaluate, placed), variant.baselines(placed, scorer)
+            own = (
+                variant.tuned(placed, scorer) if variant.tuned else scorer(variant.evaluate, placed)
+            )
+            variants[name] = own, variant.baselines(placed, scorer)
         # One that does not apply to such tasks gives no metric.
         return scores, {name: each for name, each in baselines.items() if each}, variants
 

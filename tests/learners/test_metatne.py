@@ -15,7 +15,8 @@ import distmeta
 from distmeta import InputError, SetTransformer
 from distmeta.data.graphs.tasks import Edge, Nodes
 from distmeta.gradients.solvers.logistic import logistic
-from distmeta.learners.representations.metatne import odds, scored
+from distmeta.learners.representations.graphs.metatne import odds
+from distmeta.learners.representations.graphs.scores import scored
 from distmeta.models.architectures.set_transformer import Block, each_with
 from tests import samples, toys
 

@@ -16,7 +16,7 @@ import optax
 
 import distmeta
 from distmeta.core.addresses import grid
-from distmeta.learners.representations.metatne import odds
+from distmeta.learners.representations.graphs.metatne import odds
 from distmeta.models.architectures.set_transformer import each_with
 from distmeta.runtime.mesh import use_cpu_devices
 from distmeta.runtime.plan import make_plan

@@ -1,17 +1,18 @@
 """Tasks on one graph: episodes of a label, and edges with negative samples."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from distmeta.core.addresses import Addresses, distinct
-from distmeta.core.checks import Seed, Shots, checked
+from distmeta.core.checks import Count, Natural, Seed, Shots, checked
 from distmeta.core.errors import InputError, some
 from distmeta.core.source import HeldOut, Source
 from distmeta.data.episodes.splits import Shares, split_by_seed
 from distmeta.data.files.listing import DataPath, existing
-from distmeta.data.graphs.tasks import STRUCTURE, Edge, Nodes
+from distmeta.data.graphs.tasks import STRUCTURE, Edge, NodeFeatures, Nodes
 
 
 @checked
@@ -22,6 +23,8 @@ def graph(
     negative_samples: Shots = 5,
     shares: Shares | None = None,
     seed: Seed = 0,
+    spectrum: Count | None = None,
+    known_labels: Natural = 128,
 ) -> Source:
     """The labels are split, and all splits share the nodes and edges.
 
@@ -31,9 +34,12 @@ def graph(
       negatives: The same, without it.
       negative_samples: For each edge, drawn by degree to the power 0.75.
       shares: Of the labels. By default 60% train and 20% are tested, both rounded down.
+      spectrum: Also describe the nodes, for `graph_ridge`, by so many eigenvectors.
+      known_labels: And by so many of the training labels at most, the largest first.
     """
-    from scipy.stats.sampling import DiscreteGuideTable  # These two are slow to import.
+    from scipy.stats.sampling import DiscreteGuideTable  # These are slow to import.
 
+    from distmeta.data.graphs.features import node_features
     from distmeta.data.graphs.reading import read_graph
 
     if path is None:
@@ -60,6 +66,10 @@ def graph(
     # Before the ith member of a label lie so many other nodes. Offsets keep all labels in order.
     label_of = np.repeat(np.arange(len(labels)), sizes)
     others_before = members - (np.arange(len(members)) - starts[label_of]) + count * label_of
+    taught = np.flatnonzero(np.isin(labels, split.classes["train"]))
+    known = taught[np.argsort(-sizes[taught], kind="stable")][:known_labels]
+    column = np.full(len(labels), -1)
+    column[known] = range(len(known))
     edges = found.edges.tocoo()
     by_weight = DiscreteGuideTable(edges.data)
     by_degree = DiscreteGuideTable(found.edges.sum(1) ** 0.75)
@@ -86,7 +96,13 @@ def graph(
         order = addresses.uniform("order", positives + negatives).argsort()
         queries, answers = np.take_along_axis(queries, order, 1), order < positives
         parts = inside[:, :positives], outside[:, :negatives], queries, answers
-        return Nodes(*(x.astype(np.int32) for x in (*parts, np.full(len(label), count))))
+        return Nodes(
+            *(x.astype(np.int32) for x in (*parts, np.full(len(label), count), column[label]))
+        )
+
+    @functools.cache
+    def described() -> NodeFeatures | None:
+        return node_features(found.edges, found.members[known], spectrum) if spectrum else None
 
     def read_as(record: Mapping[str, Any]) -> Source:
         if differing := sorted(set(record["nodes"]).symmetric_difference(found.nodes)):
@@ -99,10 +115,15 @@ def graph(
     source = Source(
         name="graph",
         sample=lambda addresses: (edge if addresses.split == STRUCTURE else episode)(addresses),
+        resident=lambda split: described(),
         seed=seed,
         split_name=split.name,
         digest=found.digest,
-        settings={"sizes": (positives, negatives, negative_samples), "split": split.name},
+        settings={
+            "sizes": (positives, negatives, negative_samples),
+            "split": split.name,
+            "features": (spectrum, known_labels),
+        },
         members=split.classes,
         held_out=HeldOut("labels", lambda addresses: label_at(addresses)[:, None]),
         record={"nodes": found.nodes},

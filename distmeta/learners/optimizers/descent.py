@@ -51,6 +51,11 @@ def begin(network: OptimizerNetwork, problem: Problem, key: jax.Array) -> Descen
     return Descent(point, network.start(params), _DIVERGED * (1 + abs(point.loss).max()))
 
 
+def cap(run: Descent, multiple: float) -> jax.Array:
+    """So many times |the first loss|."""
+    return multiple * (run.ceiling / _DIVERGED - 1)
+
+
 def advance(
     network: OptimizerNetwork,
     weights: PyTree,

@@ -7,7 +7,7 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
-from distmeta.core.checks import Count, EpisodeSteps, checked
+from distmeta.core.checks import Count, EpisodeSteps, Positive, checked
 from distmeta.core.errors import InputError
 from distmeta.core.learner import Learner, Prediction
 from distmeta.core.meta import Meta
@@ -22,9 +22,10 @@ from distmeta.learners.optimizers.networks.described import described
 from distmeta.learners.optimizers.networks.network import Fixed, OptimizerNetwork
 from distmeta.learners.optimizers.problems.problem import Problem, Problems, drawn, variants_of
 from distmeta.learners.optimizers.problems.wrappers import population
+from distmeta.learners.optimizers.scheduled import Scheduled, scheduled
 from distmeta.learners.optimizers.tuned import tuned
 
-MetaLoss = Literal["mean", "last", "log"]
+MetaLoss = Literal["mean", "last", "log", "late"]
 Length = EpisodeSteps | tuple[EpisodeSteps, EpisodeSteps] | Curriculum
 ProblemOf = Callable[[WithResident, jax.Array], Problem]
 
@@ -46,6 +47,8 @@ def learned_optimizer(
     variants: Mapping[str, Problems] | None = None,
     longer: Count | None = 10,
     tuning_problems: Count | None = 32,
+    loss_cap: Positive | None = None,
+    schedule: bool = False,
 ) -> Learner:
     """Meta-trains the network to minimise the problems. Its data is a `problem_data` source.
 
@@ -60,6 +63,10 @@ def learned_optimizer(
       variants: Other problems to test on. By default, those that the family names.
       longer: Also test for so many times `eval_steps`.
       tuning_problems: How many validation problems tune the baselines. None leaves those out.
+      loss_cap: In training, no loss counts for more than so many times |its episode's first|.
+        A window that diverges then counts too. With None it is dropped.
+      schedule: Test at a tuned rate with a warm-up and a cosine decay, beside AdamW, Muon and the
+        untrained network.
     """
     curriculum = steps if isinstance(steps, Curriculum) else None
     shortest, longest = _bounds(steps)
@@ -79,15 +86,17 @@ def learned_optimizer(
 
     def test(problems: Problems, length: int) -> Variant:
         own = functools.partial(run, problems, length)
+        if schedule:
+            return scheduled(own, network, length, tuning_problems)
         variant = Variant(lambda meta, task, key: own(network, meta.params, task, key))
         if tuning_problems is None:
             return variant
         return variant._replace(baselines=tuned(own, tuning_problems))
 
     def evaluate(meta: Meta, task: WithResident, key: jax.Array) -> Metrics:
-        metrics = longer = run(problem, eval_steps, network, meta.params, task, key)
+        metrics = longer = as_trained.evaluate(meta, task, key)
         if curriculum and longest > eval_steps:
-            longer = run(problem, longest, network, meta.params, task, key)
+            longer = test(problem, longest).evaluate(meta, task, key)
         return metrics | (curriculum.measured(longer["loss"]) if curriculum else {})
 
     def init(key: jax.Array, task: WithResident) -> Meta:
@@ -112,17 +121,20 @@ def learned_optimizer(
             network.check(run.point.params)
         network.start(run.point.params)
 
-    in_training = functools.partial(problem_of, trained_on)
+    as_trained, in_training = test(problem, eval_steps), functools.partial(problem_of, trained_on)
     second_order = getattr(estimator, "second_order", False)
     episodes = Lifecycle(
         lambda task, key: descent.begin(
             network, in_training(task, key), jax.random.fold_in(key, 1)
         ),
-        functools.partial(_unroll, network, in_training, meta_loss, second_order),
+        functools.partial(
+            _unroll, network, in_training, meta_loss, loss_cap, schedule, second_order
+        ),
         functools.partial(_length, steps),
         shortest,
         longest,
         slot=lambda task: task.own,
+        capped=loss_cap is not None,
     )
     objectives = {"train": truncated(episodes, estimator)}
     if imitation:
@@ -135,7 +147,8 @@ def learned_optimizer(
         init=init,
         objectives=objectives,
         evaluate=evaluate,
-        baselines=test(problem, eval_steps).baselines,
+        baselines=as_trained.baselines,
+        tuned=as_trained.tuned,
         variants=tests | ({"longer": test(problem, longer * eval_steps)} if longer else {}),
         check=check,
         choose=imitation.choose if imitation else Learner.choose,
@@ -151,6 +164,8 @@ def learned_optimizer(
             "imitation": imitation,
             "particles": particles,
             "best_so_far": best_so_far,
+            "loss_cap": loss_cap,
+            "schedule": schedule,
         },
         prediction=Prediction(kind="optimizer", record={"optimizer": described(network)}),
     )
@@ -160,13 +175,15 @@ def _unroll(
     network: OptimizerNetwork,
     problem_of: ProblemOf,
     meta_loss: MetaLoss,
+    loss_cap: float | None,
+    schedule: bool,
     second_order: bool,
     weights: PyTree,
     run: descent.Descent,
     window: Window,
 ) -> tuple[jax.Array, Advanced]:
     run, (params, losses, sizes) = descent.advance(
-        network,
+        Scheduled(network, 1.0, window.end) if schedule else network,
         weights,
         problem_of(window.task, window.episode),
         run,
@@ -176,14 +193,22 @@ def _unroll(
         active=window.active,
         second_order=second_order,
     )
-    terms = jnp.log(losses + 1e-8) if meta_loss == "log" else losses
-    terms = terms.reshape(len(terms), -1).mean(1)
-    # Past the episode's end the parameters stand still, so the last term is always its last loss.
-    loss = terms[-1] if meta_loss == "last" else jnp.where(window.active, terms, 0).mean()
+    terms = losses if loss_cap is None else jnp.fmin(losses, descent.cap(run, loss_cap))
+    loss = _reduced(meta_loss, terms.reshape(len(terms), -1), window)
     loss += network.penalty(weights, params, losses, jax.random.fold_in(window.keys[0], 1))
     capped = jnp.where(abs(losses) < run.ceiling, losses, run.ceiling)
     metrics = {"loss": capped.mean(), "step_size": sizes.mean(where=window.active)}
     return loss, Advanced(run, metrics, (capped == run.ceiling).any() | ~jnp.isfinite(loss))
+
+
+def _reduced(meta_loss: MetaLoss, losses: jax.Array, window: Window) -> jax.Array:
+    """From `[steps, particles]`."""
+    if meta_loss == "last":
+        return losses[-1].mean()  # Past the episode's end, the parameters stand still.
+    if meta_loss == "late":
+        return jnp.log(losses[-len(losses) // 4 :].mean() + 1e-8)
+    terms = jnp.log(losses + 1e-8) if meta_loss == "log" else losses
+    return jnp.where(window.active, terms.mean(1), 0).mean()
 
 
 def _bounds(steps: Length) -> tuple[int, int]:

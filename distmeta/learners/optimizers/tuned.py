@@ -14,6 +14,7 @@ from distmeta.core.trees import PyTree
 from distmeta.learners.optimizers.networks.network import METHODS, OptimizerNetwork, Seen
 
 NAMES = ("sgd", "momentum", "rmsprop", "adam")
+Run = Callable[[OptimizerNetwork, PyTree, PyTree, jax.Array], Metrics]  # Its weights, task and key.
 
 # In powers of ten. After the decades, the sweep looks to both sides of the best so far.
 _DECADES = range(-5, 3)
@@ -39,10 +40,8 @@ class _AnyOfThem(OptimizerNetwork):
         return jax.tree.map(functools.partial(jax.lax.select_n, which), *updates), list(states)
 
 
-def tuned(
-    run: Callable[[OptimizerNetwork, PyTree, PyTree, jax.Array], Metrics], problems: int
-) -> Baselines:
-    """Picks the rates by the last loss of `run(network, weights, task, key)` on validation."""
+def tuned(run: Run, problems: int) -> Baselines:
+    """Picks the rates by the last loss on validation."""
 
     def evaluate(rates: Meta, task: PyTree, key: jax.Array) -> Metrics:
         weights = jnp.arange(len(NAMES)), rates.params
@@ -60,9 +59,11 @@ def tuned(
     return baselines
 
 
-def sweep(losses: Callable[[np.ndarray], np.ndarray], count: int) -> np.ndarray:
+def sweep(
+    losses: Callable[[np.ndarray], np.ndarray], count: int, decades: range = _DECADES
+) -> np.ndarray:
     """The log-rates that make each of `losses(log-rates)` lowest, for `count` methods at once."""
-    tried = [np.full(count, float(power)) for power in _DECADES]
+    tried = [np.full(count, float(power)) for power in decades]
     found = list(map(losses, tried))
 
     def best() -> np.ndarray:

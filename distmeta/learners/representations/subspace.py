@@ -44,7 +44,7 @@ def subspace(
         if hidden is None:
             params = {"features": {"table": jax.random.normal(key, (size, rank))}}
         else:
-            params = {"features": MLP(rank, hidden).init(key, states.points[:1])["params"]}
+            params = {"features": _new_network(key, MLP(rank, hidden), states)}
         if estimator == "explicit":
             params["weights"] = jax.random.normal(other, (int(task.own.column_count), rank))
         running = estimator == "lissa" and norm == "running"
@@ -142,6 +142,25 @@ def measured(phi: jax.Array, column: jax.Array, truth: Truth) -> Metrics:
         "frob_norm": loss * truth.column_count,
         "loss": loss,
     }
+
+
+def _new_network(key: jax.Array, network: MLP, states: States) -> PyTree:
+    """One whose features start out uncorrelated and of one size.
+
+    LiSSA's series stops before it reaches a direction in which they hardly vary, so that one would
+    never be learned. A usual start has such directions, as all its ReLUs bend at the origin.
+    """
+    key, other = jax.random.split(key)
+    points = jnp.asarray(states.points)
+    weights = network.init(key, points[:1])["params"]
+    first = weights[_layers(len(weights))[0]]
+    first["kernel"] /= points.std(0)[:, None] + 1e-6
+    bends = jax.random.choice(other, points, first["bias"].shape)
+    first["bias"] = -jnp.sum(bends * first["kernel"].T, 1)
+    phi = features(weights, states)
+    values, vectors = jnp.linalg.eigh(phi.T @ phi / len(phi))
+    whitening = vectors * jax.lax.rsqrt(jnp.maximum(values, 1e-6 * values[-1])) @ vectors.T
+    return weights | {"head": jax.tree.map(lambda x: x @ whitening, weights["head"])}
 
 
 def _layers(count: int) -> list[str]:

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from distmeta.learners.optimizers.networks.celo import Celo2
 from distmeta.learners.optimizers.networks.groups import Group, Groups
 from distmeta.learners.optimizers.networks.network import Fixed
 from distmeta.learners.optimizers.networks.per_parameter import PerParameterMLP, SmallFC
@@ -10,7 +11,8 @@ from distmeta.learners.optimizers.networks.recurrent import LSTM, RNNprop
 from distmeta.learners.optimizers.networks.swarm import Swarm
 
 _KINDS = {
-    k.__name__: k for k in (Fixed, Group, Groups, LSTM, PerParameterMLP, RNNprop, SmallFC, Swarm)
+    k.__name__: k
+    for k in (Celo2, Fixed, Group, Groups, LSTM, PerParameterMLP, RNNprop, SmallFC, Swarm)
 }
 
 

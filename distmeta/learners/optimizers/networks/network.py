@@ -7,13 +7,16 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
 from flax import linen as nn
 
 from distmeta.core.checks import Rate, check_fields
-from distmeta.core.trees import PyTree
+from distmeta.core.errors import InputError
+from distmeta.core.trees import PyTree, by_path
+from distmeta.optimizers.matrices import muon
 
-FixedMethod = Literal["sgd", "momentum", "nesterov", "rmsprop", "adam"]
+FixedMethod = Literal["sgd", "momentum", "nesterov", "rmsprop", "adam", "adamw", "muon"]
 
 METHODS: dict[str, Callable[..., optax.GradientTransformation]] = {
     "sgd": optax.sgd,
@@ -21,6 +24,8 @@ METHODS: dict[str, Callable[..., optax.GradientTransformation]] = {
     "nesterov": functools.partial(optax.sgd, momentum=0.9, nesterov=True),
     "rmsprop": optax.rmsprop,
     "adam": optax.adam,
+    "adamw": functools.partial(optax.adamw, b2=0.95),
+    "muon": muon,
 }
 
 
@@ -52,6 +57,9 @@ class OptimizerNetwork(abc.ABC):
     def update(self, weights: PyTree, state: PyTree, seen: Seen) -> tuple[PyTree, PyTree]:
         """What to add to the parameters, and the next state."""
 
+    def weight_shapes(self) -> PyTree:
+        return jax.eval_shape(lambda: self.init(jax.random.key(0)))
+
     def check(self, params: PyTree) -> None:  # noqa: B027
         """Raises `InputError` if it cannot be meta-trained on parameters of these shapes."""
 
@@ -76,7 +84,20 @@ class Fixed(OptimizerNetwork):
         return METHODS[self.method](self.rate).init(params)
 
     def update(self, weights: PyTree, state: PyTree, seen: Seen) -> tuple[PyTree, PyTree]:
-        return METHODS[self.method](self.rate).update(seen.gradient, state)
+        return METHODS[self.method](self.rate).update(seen.gradient, state, seen.params)
+
+
+def by_leaf(step: Callable[..., tuple], seen: Seen, state: PyTree) -> tuple[PyTree, PyTree]:
+    """Applies `step(path, gradient, parameter, state) -> (update, state)` to each array."""
+    if seen.params is None:
+        raise InputError("This optimizer needs the parameters: update(gradient, state, params).")
+    structure = jax.tree.structure(seen.gradient)
+    others = structure.flatten_up_to(seen.params), structure.flatten_up_to(state)
+    pairs = [
+        step(path, jnp.asarray(gradient, float), jnp.asarray(x, float), own)
+        for (path, gradient), x, own in zip(by_path(seen.gradient).items(), *others, strict=True)
+    ]
+    return structure.unflatten([p[0] for p in pairs]), structure.unflatten([p[1] for p in pairs])
 
 
 def new_layer(key: jax.Array, inputs: int, outputs: int) -> dict[str, jax.Array]:

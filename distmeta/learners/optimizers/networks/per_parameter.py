@@ -11,14 +11,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from distmeta.core.checks import Count, Positive
-from distmeta.core.errors import InputError
-from distmeta.core.trees import PyTree
-from distmeta.learners.optimizers.networks.network import OptimizerNetwork, Seen, dense, new_layer
+from distmeta.core.trees import Path, PyTree
+from distmeta.learners.optimizers.networks.features import (
+    Features,
+    averaged,
+    factored_inverse,
+    first_layer,
+)
+from distmeta.learners.optimizers.networks.network import (
+    OptimizerNetwork,
+    Seen,
+    by_leaf,
+    dense,
+    new_layer,
+)
 
 _TIME_SCALES = np.array([1, 3, 10, 30, 100, 300, 1e3, 3e3, 1e4, 3e4, 1e5])
-
-# Each is `[n, *shape]`, for n features. It may have size 1 on the axes that it is constant along.
-Features = list[jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,29 +57,23 @@ class _PerParameter(OptimizerNetwork):
         return jax.tree.map(lambda x: self._blank(tuple(sorted(jnp.shape(x)))), params)
 
     def update(self, weights: PyTree, state: PyTree, seen: Seen) -> tuple[PyTree, PyTree]:
-        if seen.params is None:
-            raise InputError(
-                "This optimizer needs the parameters: update(gradient, state, params)."
-            )
         kernel, of_time = jnp.split(weights["dense_0"]["kernel"], [self._COUNT])
         bias = weights["dense_0"]["bias"] + jnp.tanh(seen.step / _TIME_SCALES - 1) @ of_time
 
-        def one(gradient: jax.Array, x: jax.Array, state: PyTree) -> tuple[jax.Array, PyTree]:
+        def one(path: Path, gradient: jax.Array, x: jax.Array, state: PyTree) -> tuple:
             if not jnp.size(x):
                 return gradient, state
             # The longest axis goes last, where it is vectorised.
             order = np.argsort(jnp.shape(x), kind="stable").tolist()
-            gradient, x = (jnp.transpose(a, order).astype(float)[None] for a in (gradient, x))
+            gradient, x = (jnp.transpose(a, order)[None] for a in (gradient, x))
             features, state = self._features(weights, state, gradient, x)
-            h = _first_layer(kernel, bias, features).reshape(len(bias), -1)
+            h = first_layer(kernel, bias, features, 1e-5).reshape(len(bias), -1)
             for i in range(len(self.hidden)):
                 h = dense(weights[f"dense_{i + 1}"], jax.nn.relu(h))
             update = -self.step_scale * h[0] * jnp.exp(self.exp_scale * h[1])
             return update.reshape(x.shape[1:]).transpose(np.argsort(order)), state
 
-        pairs = jax.tree.map(one, seen.gradient, seen.params, state)
-        updates, state = (jax.tree.map(lambda _, p: p[i], seen.gradient, pairs) for i in (0, 1))  # noqa: B023
-        return updates, state
+        return by_leaf(one, seen, state)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +91,7 @@ class PerParameterMLP(_PerParameter):
     def _features(
         self, weights: PyTree, state: PyTree, gradient: jax.Array, x: jax.Array
     ) -> tuple[Features, PyTree]:
-        momenta = _averaged(state, gradient, 1 - np.array(self._DECAYS))
+        momenta = averaged(state, gradient, 1 - np.array(self._DECAYS))
         return [gradient, x, momenta], momenta
 
 
@@ -118,10 +120,10 @@ class SmallFC(_PerParameter):
     ) -> tuple[Features, PyTree]:
         rsqrt, is_matrix = jax.lax.rsqrt, gradient.ndim > 2
         rates = jnp.minimum((1 - np.array(self._DECAYS)) * jnp.exp(10 * weights["decays"]), 1)
-        momenta = _averaged(state["momenta"], gradient, rates[:3])
-        square = _averaged(state["square"], gradient**2, rates[3:4])
+        momenta = averaged(state["momenta"], gradient, rates[:3])
+        square = averaged(state["square"], gradient**2, rates[3:4])
         rows, columns = (
-            _averaged(
+            averaged(
                 state[name],
                 jnp.mean(gradient**2 + 1e-30, axis if is_matrix else (), keepdims=True),
                 rates[4:],
@@ -129,9 +131,7 @@ class SmallFC(_PerParameter):
             for name, axis in (("rows", -1), ("columns", -2))
         )
         if is_matrix:
-            shares = rows / (rows.mean(-2, keepdims=True) + 1e-9)
-            for_gradient = rsqrt(jnp.maximum(shares, 1e-9)) * rsqrt(jnp.maximum(columns, 1e-9))
-            for_momenta = for_gradient
+            for_gradient = for_momenta = factored_inverse(rows, columns)
         else:
             for_gradient, for_momenta = rsqrt(rows + 1e-9), rsqrt(rows + 1e-6)
         inverse = rsqrt(square + 1e-6)
@@ -139,23 +139,3 @@ class SmallFC(_PerParameter):
         features += [gradient * for_gradient, rows, columns, rsqrt(rows + 1e-8)]
         features += [rsqrt(columns + 1e-8), momenta * for_momenta]
         return features, {"momenta": momenta, "square": square, "rows": rows, "columns": columns}
-
-
-def _averaged(old: jax.Array, new: jax.Array, rates: jax.Array | np.ndarray) -> jax.Array:
-    return old + rates.reshape(-1, *[1] * (old.ndim - 1)) * (new - old)
-
-
-def _first_layer(kernel: jax.Array, bias: jax.Array, features: Features) -> jax.Array:
-    """A layer on the features, each scaled to a mean square of 1 over its tensor.
-
-    The scales go into the kernel, and a feature of rows or columns is never spread out.
-    """
-    starts = np.cumsum([0, *map(len, features)])
-    total = bias.reshape(-1, *[1] * (features[0].ndim - 1))
-    for shape in sorted({feature.shape[1:] for feature in features}, key=np.prod):
-        alike = [i for i, feature in enumerate(features) if feature.shape[1:] == shape]
-        x = jnp.concatenate([features[i].reshape(len(features[i]), -1) for i in alike])
-        rows = jnp.concatenate([kernel[starts[i] : starts[i + 1]] for i in alike])
-        scaled = rows.T * jax.lax.rsqrt(1e-5 + jnp.mean(x**2, 1))
-        total = total + (scaled @ x).reshape(-1, *shape)
-    return total

@@ -41,16 +41,7 @@ class Classifier(Family):
     classes: Count = 10
 
     def __call__(self, key: jax.Array, data: PyTree) -> Problem:
-        if not isinstance(data, Labelled):
-            raise InputError(
-                "A Classifier needs labelled images. Add data/mnist.gin or data/glyphs.gin."
-            )
-        labels = np.zeros(1) if isinstance(data.y, jax.core.Tracer) else np.asarray(data.y)
-        if not 0 <= labels.min() <= labels.max() < self.classes:
-            raise InputError(
-                f"Classifier.classes is {self.classes}, but the data has labels from "
-                f"{labels.min()} to {labels.max()}."
-            )
+        check_labelled("Classifier", data, self.classes)
         shapes, activation = self._shapes(data.x.shape[1:]), getattr(jax.nn, self.activation)
 
         def init(key: jax.Array) -> PyTree:
@@ -104,3 +95,14 @@ class Classifier(Family):
         widths = [math.prod(image), *self.hidden]
         layers |= {f"dense_{i}": layer(*pair) for i, pair in enumerate(itertools.pairwise(widths))}
         return layers | {"head": layer(widths[-1], self.classes)}
+
+
+def check_labelled(family: str, data: PyTree, classes: int) -> None:
+    if not isinstance(data, Labelled):
+        raise InputError(f"{family} needs labelled images. Add data/mnist.gin or data/glyphs.gin.")
+    labels = np.zeros(1) if isinstance(data.y, jax.core.Tracer) else np.asarray(data.y)
+    if not 0 <= labels.min() <= labels.max() < classes:
+        raise InputError(
+            f"{family}.classes is {classes}, but the data has labels from {labels.min()} to "
+            f"{labels.max()}."
+        )

@@ -53,15 +53,22 @@ class Sum(Family):
 
 @dataclasses.dataclass(frozen=True)
 class RandomScaling(Family):
-    """x -> f(c x) from x0 / c, where log c is uniform within `spread` of 0 for each coordinate."""
+    """x -> f(c x) from x0 / c, where log c is uniform within `spread` of 0.
+
+    Attributes:
+      each: Every coordinate has a c of its own, as for RNNprop. Celo2 has one for the problem.
+    """
 
     problem: Problems
     spread: Rate = 3.0
+    each: bool = True
 
     def __call__(self, key: jax.Array, data: PyTree) -> Problem:
         own, key = jax.random.split(key)
         init, loss = drawn(self.problem, key, data)
         uniform = optax.tree.random_like(own, jax.eval_shape(init, key), jax.random.uniform)
+        if not self.each:
+            uniform = jax.tree.map(lambda _: jax.random.uniform(own), uniform)
         factors = jax.tree.map(lambda u: jnp.exp(self.spread * (2 * u - 1)), uniform)
         return Problem(
             lambda key: optax.tree.div(init(key), factors),

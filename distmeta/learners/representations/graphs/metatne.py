@@ -5,16 +5,14 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from distmeta.core.checks import Count, Rate, checked
 from distmeta.core.errors import InputError
 from distmeta.core.learner import Learner, Objective, Outcome, Prediction, Transfer
 from distmeta.core.meta import Meta
-from distmeta.core.scoring import Evaluate, Metrics
 from distmeta.core.trees import PyTree, by_path
 from distmeta.data.graphs.tasks import STRUCTURE, Edge, Nodes
-from distmeta.gradients.solvers.logistic import logistic
+from distmeta.learners.representations.graphs.scores import by_auc_and_f1, plain_classifiers, scored
 from distmeta.models.architectures.set_transformer import SetTransformer
 
 _TRANSFORMER = SetTransformer()
@@ -82,11 +80,7 @@ def metatne(
 
     on_episodes = trains(("embedding", "node"), ("transformer",))
     on_edges = trains(*((name,) for name in tables))
-    others = {
-        "always_positive": lambda meta, task, key: scored(jnp.ones(len(task.answers)), task.answers)
-    }
-    if baselines:
-        others |= {"prototypes": _on_structure(_prototypes), "logistic": _on_structure(_logistic)}
+    others = plain_classifiers((lambda meta: meta.params[tables[1]]["node"]) if baselines else None)
     sizes = {k: getattr(transformer, k) for k in ("attention", "heads", "hidden", "blocks")}
     return Learner(
         init=init,
@@ -98,7 +92,7 @@ def metatne(
         baselines=lambda meta, score: {name: score(each, meta) for name, each in others.items()},
         check=check,
         choose=choose,
-        score=lambda means: means["auc"] + means["f1"],
+        score=by_auc_and_f1,
         protocol="new labels",
         settings={
             "transformer": transformer,
@@ -131,40 +125,7 @@ def odds(
     return (distances(negatives, 0) - distances(positives, 1)) / math.sqrt(queries.shape[1])
 
 
-def scored(log_odds: jax.Array, answers: jax.Array) -> Metrics:
-    """One episode's metrics. A tie counts half in the AUC, and the precision of no guess is 0."""
-    has, guessed = answers == 1, log_odds > 0
-    order = (1 + jnp.sign(log_odds[:, None] - log_odds)) / 2
-    right = jnp.sum(has & guessed)
-    return {
-        "loss": optax.sigmoid_binary_cross_entropy(log_odds, answers).mean(),
-        "auc": order.mean(where=has[:, None] & ~has),
-        "precision": right / jnp.maximum(guessed.sum(), 1),
-        "recall": right / has.sum(),
-        "f1": 2 * right / (guessed.sum() + has.sum()),
-    }
-
-
 def _line_loss(tables: PyTree, edge: Edge) -> jax.Array:
     """Second-order LINE, with the negative samples averaged."""
     products = (tables["context"][edge.contexts] * tables["node"][edge.node]).sum(-1)
     return jax.nn.softplus(-products[0]) + jax.nn.softplus(products[1:]).mean()
-
-
-def _on_structure(classify: Callable[[jax.Array, jax.Array, jax.Array], jax.Array]) -> Evaluate:
-    def evaluate(meta: Meta, task: Nodes, key: jax.Array) -> Metrics:
-        table = meta.params["structure_only"]["node"]
-        found = classify(table[task.positives], table[task.negatives], table[task.queries])
-        return scored(found, task.answers)
-
-    return evaluate
-
-
-def _prototypes(positives: jax.Array, negatives: jax.Array, queries: jax.Array) -> jax.Array:
-    far, near = (jnp.sum((queries - x.mean(0)) ** 2, -1) for x in (negatives, positives))
-    return far - near
-
-
-def _logistic(positives: jax.Array, negatives: jax.Array, queries: jax.Array) -> jax.Array:
-    y = jnp.arange(len(positives) + len(negatives)) < len(positives)
-    return logistic(jnp.vstack([positives, negatives]), y.astype(int), queries, 2)[:, 1]

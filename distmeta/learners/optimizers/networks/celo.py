@@ -1,0 +1,138 @@
+"""Celo2 (Moudgil et al. 2026): learns a direction for each matrix, and orthogonalises it."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from distmeta.core.checks import Positive
+from distmeta.core.trees import Path, PyTree, map_by_path
+from distmeta.learners.optimizers.networks.features import (
+    Features,
+    averaged,
+    factored_inverse,
+    first_layer,
+)
+from distmeta.learners.optimizers.networks.network import (
+    OptimizerNetwork,
+    Seen,
+    by_leaf,
+    new_layer,
+)
+from distmeta.optimizers.matrices import EMBEDDINGS, orthogonalised, row_axes
+
+_FEATURES, _WIDTH = 30, 8
+_MOMENTUM = 3  # The feature that is the quickest momentum.
+_RATES, _SQUARE_RATE = 1 - np.array([0.9, 0.99, 0.999]), 1 - np.array([0.95])
+_ADAM = optax.scale_by_adam(0.9, 0.95)
+
+
+class Averages(NamedTuple):
+    """Of a matrix's gradient, with the shorter side as its rows. Each has a first axis of rates."""
+
+    momenta: jax.Array
+    square: jax.Array
+    rows: jax.Array
+    columns: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Celo2(OptimizerNetwork):
+    """It learns a direction, and leaves the size of the step to a rate. Untrained, it is Muon.
+
+    Attributes:
+      rate: The root mean square of a matrix's step.
+      adam_factor: Vectors and embeddings take Adam's step, at so many times the rate.
+      embeddings: Patterns of the names of tables, whose rows are looked up and not multiplied.
+      scale_free: Measures a gradient against its own recent size, so that the rule cannot tell a
+        loss from a multiple of it. The published rule does not.
+    """
+
+    rate: Positive = 1e-3
+    adam_factor: Positive = 5.0
+    embeddings: Sequence[str] = EMBEDDINGS
+    scale_free: bool = True
+
+    def init(self, key: jax.Array) -> PyTree:
+        """Two units carry the momentum's two signs through. The others count for nothing yet."""
+        first, second = jax.random.split(key)
+        signs = jnp.array([1.0, -1.0])
+        layers = {
+            "dense_0": new_layer(first, _FEATURES, _WIDTH),
+            "dense_1": new_layer(second, _WIDTH, _WIDTH),
+            "head": {"kernel": jnp.zeros((_WIDTH, 1)).at[:2, 0].set(signs), "bias": jnp.zeros(1)},
+        }
+        for name, columns in (
+            ("dense_0", jnp.eye(_FEATURES)[:, _MOMENTUM, None] * signs),
+            ("dense_1", jnp.eye(_WIDTH, 2)),
+        ):
+            layers[name]["kernel"] = layers[name]["kernel"].at[:, :2].set(columns)
+        return layers
+
+    def start(self, params: PyTree) -> PyTree:
+        def blank(path: Path, x: jax.Array) -> PyTree:
+            x = jnp.zeros_like(x, float)
+            if not (cut := row_axes(path, x.shape, self.embeddings)):
+                return _ADAM.init(x)
+            x = _wide(x, cut)
+            rows, columns = (jnp.stack([x.sum(axis, keepdims=True)] * 3) for axis in (1, 0))
+            return Averages(jnp.stack([x] * 3), x[None], rows, columns)
+
+        return map_by_path(blank, params)
+
+    def update(self, weights: PyTree, state: PyTree, seen: Seen) -> tuple[PyTree, PyTree]:
+        def one(path: Path, gradient: jax.Array, x: jax.Array, state: PyTree) -> tuple:
+            if not (cut := row_axes(path, x.shape, self.embeddings)):
+                direction, state = _ADAM.update(gradient, state)
+                return -self.adam_factor * self.rate * direction, state
+            gradient = _wide(gradient, cut).clip(-1e3, 1e3)
+            state = _with(state, gradient[None])
+            step = -self.rate * self._direction(weights, state, gradient, _wide(x, cut))
+            step = step if len(step) == math.prod(x.shape[:cut]) else step.T
+            return step.reshape(x.shape), state
+
+        return by_leaf(one, seen, state)
+
+    def _direction(
+        self, weights: PyTree, state: Averages, gradient: jax.Array, x: jax.Array
+    ) -> jax.Array:
+        # The result has a fixed size however small the gradient, so it would move frozen weights.
+        moves = (state.square[0] > 0) & jnp.any(gradient)
+        unit = 0.1 * jax.lax.rsqrt(state.rows[0].mean() + 1e-32) if self.scale_free else 1.0
+        state = Averages(unit * state.momenta, *(unit**2 * each for each in state[1:]))
+        features = _features(state, unit * gradient[None], x[None])
+        h = first_layer(weights["dense_0"]["kernel"], weights["dense_0"]["bias"], features, 1e-9)
+        for layer in (weights["dense_1"], weights["head"]):
+            h = jnp.tensordot(layer["kernel"].T, jax.nn.relu(h), 1) + layer["bias"][:, None, None]
+        direction = moves * orthogonalised(moves * h[0])
+        return direction * jax.lax.rsqrt(jnp.mean(direction**2) + 1e-9)
+
+
+def _wide(x: jax.Array, cut: int) -> jax.Array:
+    matrix = x.reshape(math.prod(x.shape[:cut]), -1)
+    return matrix if len(matrix) <= matrix.shape[1] else matrix.T
+
+
+def _with(old: Averages, gradient: jax.Array) -> Averages:
+    square = gradient**2
+    return Averages(
+        averaged(old.momenta, gradient, _RATES),
+        averaged(old.square, square, _SQUARE_RATE),
+        averaged(old.rows, square.mean(2, keepdims=True) + 1e-30, _RATES),
+        averaged(old.columns, square.mean(1, keepdims=True) + 1e-30, _RATES),
+    )
+
+
+def _features(state: Averages, gradient: jax.Array, x: jax.Array) -> Features:
+    """In the order of the published weights."""
+    momenta, square, rows, columns = state
+    inverse, by_row, by_column = (jax.lax.rsqrt(each + 1e-8) for each in (square, rows, columns))
+    factored = factored_inverse(rows, columns)
+    features = [gradient, gradient.clip(-0.1, 0.1), x, momenta, square, momenta * inverse, inverse]
+    features += [gradient * factored, gradient * inverse, rows, columns, by_row, by_column]
+    return [*features, momenta * factored]

@@ -1,0 +1,1 @@
+"""Learners of new labels on a graph."""
