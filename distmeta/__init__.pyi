@@ -86,7 +86,9 @@ from distmeta.learners.representations.unsupervised.learner import (
     unsupervised_rule as unsupervised_rule,
 )
 from distmeta.learners.representations.unsupervised.rule import UnsupervisedRule as UnsupervisedRule
+from distmeta.learners.representations.unsupervised.tasks import Alphabets as Alphabets
 from distmeta.learners.representations.unsupervised.tasks import GaussianMixture as GaussianMixture
+from distmeta.learners.representations.unsupervised.tasks import Trainee as Trainee
 from distmeta.learners.sequence.tnp import tnp as tnp
 from distmeta.learners.supervised.network import Network as Network
 from distmeta.models.architectures.conv1d import Conv1D as Conv1D

@@ -86,6 +86,7 @@ class Prediction:
         under `vmap`.
       predict: `(adapted, x) -> outputs`.
       independent: No query's answer can depend on the others. If that is not known, it is tried.
+      ignores_padding: Examples that `mask` leaves out are known to change nothing.
       signature: `(meta, task) ->` a few numbers that tell this model from another with the same
         weights. It must use only the task's shapes.
       void_label: A label that names no class.
@@ -97,6 +98,7 @@ class Prediction:
     adapt: Callable[..., PyTree] | None = None
     predict: Callable[[PyTree, PyTree], PyTree] | None = None
     independent: bool = False
+    ignores_padding: bool = False
     signature: Callable[[Meta, PyTree], jax.Array] | None = None
     void_label: int | None = None
     own_loss: bool = False

@@ -19,6 +19,7 @@ from distmeta.data.episodes.tasks import numbered
 
 _BLOCK_VALUES = 2**19
 _BLOCK_ROWS = 256
+_FEWEST_ROWS = 16  # Of a padded support set.
 
 
 def one_task(
@@ -46,11 +47,15 @@ def by_task(
     """Each query is answered from its own task's support. Tasks of one size run side by side."""
     names, task_of = numbered(tasks)
     support_rows, support_starts, sizes = grouped(task_of, len(names))
+    # Each size is compiled by itself, so padding to a few of them saves most of the time.
+    pads = learner.prediction.ignores_padding
+    padded = 2 ** np.ceil(np.log2(sizes.clip(_FEWEST_ROWS))).astype(int) if pads else sizes
 
     @jax.jit
-    @functools.partial(jax.vmap, in_axes=(None, 0, 0, 0))
-    def run(meta: Meta, x: jax.Array, y: jax.Array, queries: jax.Array) -> jax.Array:
-        return learner.predict(learner.adapt(meta, x, y, ways), queries)
+    @functools.partial(jax.vmap, in_axes=(None, 0, 0))
+    def run(meta: Meta, support: tuple, queries: jax.Array) -> jax.Array:
+        x, y, mask = support
+        return learner.predict(learner.adapt(meta, x, y, ways, *[mask] * pads), queries)
 
     def answer(queries: np.ndarray, tasks: pl.Series | None) -> np.ndarray:
         asked, asked_of = numbered(with_support(tasks, names.tolist()))
@@ -58,25 +63,28 @@ def by_task(
 
         def of_size(size: int) -> tuple[np.ndarray, np.ndarray]:
             """The query rows of the tasks that have so much support, and their outputs."""
-            length, chosen = max(size, 32), np.flatnonzero((sizes == size) & (counts > 0))
+            length, chosen = max(size, 32), np.flatnonzero((padded == size) & (counts > 0))
             # A piece is `length` queries of one task, and the last piece repeats its last query.
             pieces = -(-counts[chosen] // length)
             task = chosen.repeat(pieces)[:, None]
             number = np.arange(len(task)) - (np.cumsum(pieces) - pieces).repeat(pieces)
             places = np.minimum(number[:, None] * length + np.arange(length), counts[task] - 1)
             query = rows[starts[task] + places]
-            support = support_rows[support_starts[task] + np.arange(size)]
+            real = np.arange(size) < sizes[task]
+            support = support_rows[support_starts[task] + real * np.arange(size)]
             width = max(1, min(_BLOCK_VALUES // (length * x[0].size), 4096 // length))
             with jax.default_matmul_precision("highest"):
                 parts = [
-                    np.asarray(run(meta, x[support[b]], y[support[b]], queries[query[b]]))
+                    np.asarray(
+                        run(meta, (x[support[b]], y[support[b]], real[b]), queries[query[b]])
+                    )
                     for b in blocks(len(task), width)
                 ]
             outputs = np.concatenate(parts)[: len(task)]
             return query.ravel(), outputs.reshape(query.size, *outputs.shape[2:])
 
-        with ThreadPoolExecutor(4) as threads:  # Each size is compiled by itself.
-            parts = list(threads.map(of_size, np.unique(sizes[counts > 0]).tolist()))
+        with ThreadPoolExecutor(4) as threads:
+            parts = list(threads.map(of_size, np.unique(padded[counts > 0]).tolist()))
         outputs = np.empty((len(queries), *parts[0][1].shape[1:]), np.float32)
         for where, values in parts:
             outputs[where] = values

@@ -57,12 +57,21 @@ def transformation(network: OptimizerNetwork, weights: PyTree) -> optax.Gradient
         check_real("A learned optimizer's parameters", params)
         return LearnedState(jnp.zeros((), jnp.int32), network.start(params))
 
-    def update(gradient: PyTree, state: LearnedState, params: PyTree = None) -> tuple:
+    def update(gradient: PyTree, state: LearnedState, params: PyTree) -> tuple:
         updates, memory = network.update(weights, state.memory, Seen(gradient, params, state.step))
         updates = jax.tree.map(lambda u, g: u.astype(jnp.result_type(g)), updates, gradient)
         return updates, LearnedState(optax.safe_increment(state.step), memory)
 
-    return optax.GradientTransformation(init, jax.jit(update))
+    def on_any_mesh(gradient: PyTree, state: LearnedState, params: PyTree = None) -> tuple:
+        """On explicit axes, a product of sharded matrices would have to say how it is sharded."""
+        shardings = jax.tree.map(lambda x: jax.typeof(x).sharding, (gradient, state))
+        if not (meshes := [x.mesh for x in jax.tree.leaves(shardings) if x.mesh.explicit_axes]):
+            return update(gradient, state, params)
+        specs = jax.tree.map(lambda x: x.spec, shardings)
+        with jax.sharding.use_abstract_mesh(meshes[0]):
+            return jax.sharding.auto_axes(update, out_sharding=specs)(gradient, state, params)
+
+    return optax.GradientTransformation(init, jax.jit(on_any_mesh))
 
 
 @checked

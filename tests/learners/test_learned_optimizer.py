@@ -248,3 +248,49 @@ def test_the_test_split_is_checked_before_training(test, message, tmp_path):
     with pytest.raises(distmeta.InputError, match=message):
         train(learner, tmp_path / "run", data=distmeta.problem_data(good, good, test))
     assert not (tmp_path / "run").exists()
+
+
+def test_the_late_loss_under_a_schedule():
+    learner = learned_optimizer(
+        BOWL, Descent(), Backprop(8, True), 8, meta_loss="late", schedule=True
+    )
+
+    def late(rate):
+        x = 2 * np.cumprod(1 - rate * (1 + np.cos(np.pi * np.arange(8) / 8)) / 2)
+        return np.log(np.mean(x[-2:] ** 2 / 2))
+
+    gradient, _, _ = next(windows(learner, 1))
+    assert gradient == pytest.approx((late(0.1001) - late(0.0999)) / 2e-4, 1e-3)
+
+
+def test_under_a_cap_a_window_that_diverges_counts_against_the_rate():
+    def slope(cap):
+        # One sign of the noise descends, and the other goes uphill until it overflows.
+        estimator = distmeta.FullES(sigma=0.3)
+        learner = learned_optimizer(BOWL, Descent(0.0), estimator, 2000, loss_cap=cap)
+        found = [(g, metrics["diverged"]) for g, metrics, _ in windows(learner, 200)]
+        return np.mean([g * diverged for g, diverged in found])
+
+    # The losses differ by the cap, 1.5 x 2, and the noise's mean size is sigma x sqrt(2 / pi).
+    assert slope(1.5) == pytest.approx(-3 * np.sqrt(2 / np.pi) / 0.6, 0.2)
+    assert slope(None) == 0
+
+
+@pytest.mark.slow
+def test_under_a_schedule_every_contender_has_its_rate_tuned(tmp_path):
+    learner = learned_optimizer(
+        BOWL, Descent(), Backprop(2), 2, schedule=True, longer=2, tuning_problems=1
+    )
+    result = train(learner, tmp_path, steps=2, eval_episodes=2).result
+    for test in (result, result["variants"]["longer"]):
+        assert set(test["baselines"]) == {"adamw", "muon", "untrained"}
+        # From a rate of 0.1, only one of 1 reaches the bottom in so few steps.
+        assert test["baselines"]["untrained"]["rate"]["mean"] == 1
+        assert test["metrics"]["loss"]["mean"] < 1e-2
+    rate = result["baselines"]["adamw"]["rate"]["mean"]
+    adamw, x = optax.adamw(lambda step: rate / (1 + step), b2=0.95), jnp.float32(2)
+    state = adamw.init(x)
+    for _ in range(2):
+        update, state = adamw.update(x, state, x)
+        x += update
+    assert result["baselines"]["adamw"]["loss"]["mean"] == pytest.approx(x**2 / 2, 1e-2)

@@ -87,3 +87,30 @@ def test_the_companion_is_a_capped_bowl_beside_the_problem():
     assert loss(init(KEY) | {"companion": jnp.full(2000, 99.0)}, KEY)["companion"] == pytest.approx(
         10
     )
+
+
+def test_one_scale_for_a_problem_keeps_its_first_loss_and_multiplies_its_gradient():
+    key, bowl = (
+        jax.random.key(0),
+        (lambda key: {"a": jnp.ones(3), "b": 2.0}, lambda x, key: x["a"].sum() * x["b"]),
+    )
+    init, loss = distmeta.RandomScaling(bowl, each=False)(key, ())
+    value, gradient = jax.value_and_grad(loss)(init(key), key)
+    c = 2 / init(key)["b"]
+    assert abs(np.log(c)) > 0.1
+    np.testing.assert_allclose(
+        [value, *gradient["a"], gradient["b"]], [6, *[2 * c] * 3, 3 * c], 1e-5
+    )
+
+
+def test_some_of_the_mlps_have_a_second_hidden_layer():
+    data = jax.device_put(distmeta.glyphs(examples=50).resident("train"))
+
+    def first_step(key):
+        init, loss = distmeta.MLPs(width=5)(key, data)
+        value, gradient = jax.value_and_grad(loss)(init(key), key)
+        return value, gradient["dense_1"]["kernel"].any()
+
+    losses, deep = jax.jit(jax.vmap(first_step))(jax.random.split(jax.random.key(0), 60))
+    assert 0.3 < deep.mean() < 0.7
+    np.testing.assert_allclose(losses, np.log(10), atol=0.4)

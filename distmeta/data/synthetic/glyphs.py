@@ -1,5 +1,7 @@
 """Ten made-up characters in unsteady handwriting: a stand-in for MNIST that needs no download."""
 
+from typing import Any
+
 import numpy as np
 
 from distmeta.core.addresses import first_step
@@ -27,16 +29,18 @@ def glyphs(image_size: Count = 8, examples: Count = 5000, seed: Seed = 0) -> Sou
     def drawn(split: str) -> Labelled:
         points = characters[labels] + 0.25 * uniform(split, examples, "shake", _STROKES + 1, 2)
         points += 0.2 * uniform(split, examples, "shift", 1, 2)
-        return Labelled(_inked(points @ [1, 1j], image_size), labels.astype(np.uint8))
+        images = np.round(255 * inked(points @ [1, 1j], image_size))[..., None]
+        return Labelled(images.astype(np.uint8), labels.astype(np.uint8))
 
     return problem_data(drawn("train"), drawn("val"), drawn("test"), name="glyphs", seed=seed)
 
 
-def _inked(points: np.ndarray, size: int) -> np.ndarray:
-    """`[lines, points]`, as complex numbers around 0, drawn as `[lines, size, size, 1]`."""
-    axis = (np.arange(size) + 0.5) / size - 0.5
-    pixels, distance = axis + 1j * axis[:, None], np.array(np.inf)
-    for start, end in zip(points.T[:-1, :, None, None], points.T[1:, :, None, None], strict=True):
+def inked(points: Any, size: int, width: Any = 0.08) -> Any:
+    """Lines through `[..., points]`, complex numbers around 0, as `[..., size, size]`."""
+    xp, axis = points.__array_namespace__(), (np.arange(size) + 0.5) / size - 0.5
+    pixels, distance = axis + 1j * axis[:, None], np.inf
+    for i in range(points.shape[-1] - 1):
+        start, end = points[..., i, None, None], points[..., i + 1, None, None]
         along = ((pixels - start) / (end - start)).real.clip(0, 1)
-        distance = np.minimum(distance, abs(pixels - start - along * (end - start)))
-    return np.round(255 * np.exp(-((distance / 0.08) ** 2))).astype(np.uint8)[..., None]
+        distance = xp.minimum(distance, abs(pixels - start - along * (end - start)))
+    return xp.exp(-((distance / width) ** 2))

@@ -28,6 +28,11 @@ def is_shipped(*parts: object) -> bool:
     return all(home.startswith("distmeta.") for home in homes)
 
 
+def own_code(method: MethodParts) -> tuple:
+    """The parts that a user may have written, and that padding might reach."""
+    return method.fit, method.settings.get("inner"), method.network.module, method.network.loss
+
+
 def check_task(method: MethodParts, evaluate: Evaluate, task: Episode) -> None:
     if not isinstance(task, Episode):
         raise InputError(f"{method.name} needs a source of episodes, with a support and queries.")
@@ -41,8 +46,7 @@ def check_task(method: MethodParts, evaluate: Evaluate, task: Episode) -> None:
             _, y, mask = padding.harmless(part, has_labels)
             loss = functools.partial(network.mean_loss, y=y, mask=mask)
             target_checks.check_skips_void(loss, network.layout(part.x).first.outputs, ~real)
-    code = method.fit, method.settings.get("inner"), network.module, network.loss
-    if is_padded and (network.metrics or not is_shipped(*code)):
+    if is_padded and (network.metrics or not is_shipped(*own_code(method))):
         meta = jax.jit(lambda: method.first_meta(jax.random.key(0), task, learn_offset=True))()
         tolerance = 2e-3 if network.dtype == "float32" else 5e-2
         effects = functools.partial(_scores_and_state, method, evaluate)

@@ -26,7 +26,7 @@ from distmeta.core.patterns import made_up_inputs
 from distmeta.core.targets import has_ways, is_whole
 from distmeta.core.trees import PyTree
 from distmeta.learners.few_shot import padding
-from distmeta.learners.few_shot.checks import check_examples, is_shipped
+from distmeta.learners.few_shot.checks import check_examples, is_shipped, own_code
 from distmeta.learners.few_shot.heads import flat
 from distmeta.learners.few_shot.parts import MethodParts
 from distmeta.learners.supervised.network import Network
@@ -61,6 +61,7 @@ def prediction_of(method: MethodParts) -> Prediction:
         adapt=lambda meta, *support, **named: fit(meta, _as_episode(method, *support, **named)),
         predict=lambda fitted, x: predict(fitted, _as_arrays(x)),
         independent=is_shipped(method.fit, method.network.module),
+        ignores_padding=is_shipped(*own_code(method)),
         signature=functools.partial(_signature, method),
         void_label=method.network.void_label,
         own_loss=method.network.loss is not None,

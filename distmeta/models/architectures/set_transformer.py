@@ -16,16 +16,18 @@ class Block(nn.Module):
     heads: int
     hidden: int
     dropout: float
+    starts_as_identity: bool = False
 
     def setup(self) -> None:
         glorot = nn.initializers.glorot_uniform()
+        last = nn.initializers.zeros if self.starts_as_identity else glorot
         self.norm_1, self.norm_2 = nn.LayerNorm(), nn.LayerNorm()
         self.query, self.key, self.value = (
             nn.Dense(self.attention, use_bias=False, kernel_init=glorot) for _ in range(3)
         )
-        self.out = nn.Dense(self.features, use_bias=False, kernel_init=glorot)
+        self.out = nn.Dense(self.features, use_bias=False, kernel_init=last)
         self.expand = nn.Dense(self.hidden, kernel_init=glorot)
-        self.contract = nn.Dense(self.features, kernel_init=glorot)
+        self.contract = nn.Dense(self.features, kernel_init=last)
 
     def __call__(self, sets: jax.Array, train: bool) -> jax.Array:
         """Transforms `[sets, members, features]`."""
@@ -79,13 +81,19 @@ class Block(nn.Module):
 
 
 class SetTransformer(nn.Module):
-    """A transformer with no positions and no marker for the query, so order does not matter."""
+    """A transformer with no positions and no marker for the query, so order does not matter.
+
+    Attributes:
+      starts_as_identity: Each block adds nothing at first. Otherwise it adds random vectors that
+        are larger than the embeddings.
+    """
 
     attention: Count = 256
     heads: Count = 4
     hidden: Count = 256
     blocks: Natural = 1
     dropout: Rate = 0.1
+    starts_as_identity: bool = False
 
     @nn.compact
     def __call__(self, support: jax.Array, queries: jax.Array, train: bool) -> jax.Array:
@@ -98,7 +106,7 @@ class SetTransformer(nn.Module):
         sizes = support.shape[1], self.attention, self.heads, self.hidden, self.dropout
         sets = each_with(support, queries)
         for i in range(self.blocks):
-            block = Block(*sizes, name=f"block_{i}")
+            block = Block(*sizes, self.starts_as_identity, name=f"block_{i}")
             sets = block(sets, train) if i else self.first(block, support, queries, train)
         return nn.LayerNorm(name="norm")(sets)
 

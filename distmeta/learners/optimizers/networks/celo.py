@@ -33,11 +33,11 @@ _ADAM = optax.scale_by_adam(0.9, 0.95)
 
 
 class Averages(NamedTuple):
-    """Of a matrix's gradient, with the shorter side as its rows. Each has a first axis of rates."""
+    """Of a matrix's gradient. Each has a first axis of rates."""
 
-    momenta: jax.Array
+    momenta: jax.Array  # These two are shaped and sharded like the parameter.
     square: jax.Array
-    rows: jax.Array
+    rows: jax.Array  # Of the mean squares, with the shorter side as the rows.
     columns: jax.Array
 
 
@@ -79,9 +79,9 @@ class Celo2(OptimizerNetwork):
             x = jnp.zeros_like(x, float)
             if not (cut := row_axes(path, x.shape, self.embeddings)):
                 return _ADAM.init(x)
-            x = _wide(x, cut)
-            rows, columns = (jnp.stack([x.sum(axis, keepdims=True)] * 3) for axis in (1, 0))
-            return Averages(jnp.stack([x] * 3), x[None], rows, columns)
+            short, long = sorted([math.prod(x.shape[:cut]), math.prod(x.shape[cut:])])
+            sides = jnp.zeros((3, short, 1)), jnp.zeros((3, 1, long))
+            return Averages(jnp.stack([x] * 3), x[None], *sides)
 
         return map_by_path(blank, params)
 
@@ -90,11 +90,12 @@ class Celo2(OptimizerNetwork):
             if not (cut := row_axes(path, x.shape, self.embeddings)):
                 direction, state = _ADAM.update(gradient, state)
                 return -self.adam_factor * self.rate * direction, state
-            gradient = _wide(gradient, cut).clip(-1e3, 1e3)
-            state = _with(state, gradient[None])
-            step = -self.rate * self._direction(weights, state, gradient, _wide(x, cut))
+            gradient = gradient.clip(-1e3, 1e3)[None]
+            state = _with(state, gradient, cut)
+            momenta, square, *now = (_wide(a, cut) for a in (*state[:2], gradient, x[None]))
+            step = self._direction(weights, Averages(momenta, square, *state[2:]), *now)
             step = step if len(step) == math.prod(x.shape[:cut]) else step.T
-            return step.reshape(x.shape), state
+            return -self.rate * step.reshape(x.shape), state
 
         return by_leaf(one, seen, state)
 
@@ -105,7 +106,7 @@ class Celo2(OptimizerNetwork):
         moves = (state.square[0] > 0) & jnp.any(gradient)
         unit = 0.1 * jax.lax.rsqrt(state.rows[0].mean() + 1e-32) if self.scale_free else 1.0
         state = Averages(unit * state.momenta, *(unit**2 * each for each in state[1:]))
-        features = _features(state, unit * gradient[None], x[None])
+        features = _features(state, unit * gradient, x)
         h = first_layer(weights["dense_0"]["kernel"], weights["dense_0"]["bias"], features, 1e-9)
         for layer in (weights["dense_1"], weights["head"]):
             h = jnp.tensordot(layer["kernel"].T, jax.nn.relu(h), 1) + layer["bias"][:, None, None]
@@ -114,15 +115,16 @@ class Celo2(OptimizerNetwork):
 
 
 def _wide(x: jax.Array, cut: int) -> jax.Array:
-    matrix = x.reshape(math.prod(x.shape[:cut]), -1)
-    return matrix if len(matrix) <= matrix.shape[1] else matrix.T
+    """A stack of arrays as matrices, with the shorter side as their rows."""
+    x = x.reshape(len(x), math.prod(x.shape[1 : 1 + cut]), -1)
+    return x if x.shape[1] <= x.shape[2] else x.mT
 
 
-def _with(old: Averages, gradient: jax.Array) -> Averages:
-    square = gradient**2
+def _with(old: Averages, gradient: jax.Array, cut: int) -> Averages:
+    square = _wide(gradient**2, cut)
     return Averages(
         averaged(old.momenta, gradient, _RATES),
-        averaged(old.square, square, _SQUARE_RATE),
+        averaged(old.square, gradient**2, _SQUARE_RATE),
         averaged(old.rows, square.mean(2, keepdims=True) + 1e-30, _RATES),
         averaged(old.columns, square.mean(1, keepdims=True) + 1e-30, _RATES),
     )

@@ -26,6 +26,7 @@ def metatne(
     decay_every: Count = 500,
     weight_penalty: Rate = 0.01,
     baselines: bool = True,
+    episodes_move_embeddings: bool = True,
 ) -> Learner:
     """Learns from a `graph`, by the objectives "train", on episodes, and "structure", on edges.
 
@@ -33,9 +34,10 @@ def metatne(
       features: Of a node's embedding.
       decay: Step s is structural with probability 1 / (1 + decay * floor(s / decay_every)).
       weight_penalty: Multiplies half the squared norm of the transformer's kernels.
-      baselines: Also train embeddings on the same edges alone, for the baselines to use.
+      baselines: Also score plain classifiers, on embeddings that only the same edges train.
+      episodes_move_embeddings: As in the paper. With few labels, they learn those by heart.
     """
-    tables = ["embedding", "structure_only"][: 1 + baselines]
+    tables = ["embedding", "structure_only"][: 1 + (baselines and episodes_move_embeddings)]
 
     def init(key: jax.Array, task: Nodes) -> Meta:
         table_key, key = jax.random.split(key)
@@ -78,9 +80,11 @@ def metatne(
 
         return mark
 
-    on_episodes = trains(("embedding", "node"), ("transformer",))
+    on_episodes = trains(("transformer",), *[("embedding", "node")] * episodes_move_embeddings)
     on_edges = trains(*((name,) for name in tables))
-    others = plain_classifiers((lambda meta: meta.params[tables[1]]["node"]) if baselines else None)
+    others = plain_classifiers(
+        (lambda meta: meta.params[tables[-1]]["node"]) if baselines else None
+    )
     sizes = {k: getattr(transformer, k) for k in ("attention", "heads", "hidden", "blocks")}
     return Learner(
         init=init,
@@ -99,6 +103,7 @@ def metatne(
             "features": features,
             "decay": (decay, decay_every),
             "weight_penalty": weight_penalty,
+            "episodes_move_embeddings": episodes_move_embeddings,
         },
         prediction=Prediction(kind="graph", record={"set_transformer": sizes}),
         transfer=Transfer(rows_of={"nodes": ("node", "context")}),

@@ -22,6 +22,7 @@ from distmeta.learners.representations.unsupervised.rule import UnsupervisedRule
 from distmeta.learners.representations.unsupervised.tasks import (
     GaussianMixture,
     Task,
+    Trainee,
     check_images,
     images,
 )
@@ -42,6 +43,7 @@ def unsupervised_rule(
     shots: Count = 10,
     mixture: GaussianMixture = _MIXTURE,
     image_classes: Count = 10,
+    others: Sequence[Trainee] = (),
 ) -> Learner:
     """Learns the rule on the data's labelled images or, if it has none, on the `mixture`.
 
@@ -51,6 +53,7 @@ def unsupervised_rule(
       steps: Of the rule, before a slot gets a new task.
       eval_steps: On a held-out task, whose network is probed every `probe_every` of them.
       shots: Of each class, in each of a probe's two batches.
+      others: Each slot trains these networks too, so that the rule suits more than one kind.
     """
     eval_steps = eval_steps or steps
     if eval_steps % probe_every:
@@ -62,29 +65,45 @@ def unsupervised_rule(
         key, data = jax.random.fold_in(key, 0), task.resident
         return images(key, data, image_classes) if isinstance(data, Labelled) else mixture(key)
 
-    def begin(task: WithResident, key: jax.Array, widths: Sequence[int] = widths) -> list[Layer]:
-        inputs = task_of(task, key).unlabelled(key, 1).shape[1]
+    def trainees(task: WithResident, key: jax.Array) -> list[tuple[Task, Sequence[int]]]:
+        keys = jax.random.split(jax.random.fold_in(key, 4), len(others))
+        more = [(other.tasks(keys[i]), other.widths) for i, other in enumerate(others)]
+        return [(task_of(task, key), widths), *more]
+
+    def new(own: Task, widths: Sequence[int], key: jax.Array) -> list[Layer]:
+        inputs = own.unlabelled(key, 1).shape[1]
         return new_network(jax.random.fold_in(key, 1), [inputs, *widths, rule.outputs])
+
+    def begin(task: WithResident, key: jax.Array) -> list[Layer]:
+        """The layers of all the networks, one after another."""
+        return [layer for each in trainees(task, key) for layer in new(*each, key)]
 
     def updated(weights: PyTree, network: list[Layer], own: Task, key: jax.Array) -> PyTree:
         return rule.apply({"params": weights}, network, own.unlabelled(key, batch))
 
-    def unroll(weights: PyTree, network: list[Layer], window: Window) -> tuple[jax.Array, Advanced]:
-        own = task_of(window.task, window.episode)
-
+    def trained(weights: PyTree, network: list[Layer], own: Task, keys: jax.Array) -> tuple:
         def step(network: list[Layer], key: jax.Array) -> tuple[list[Layer], Metrics]:
             key, other = jax.random.split(key)
             network = updated(weights, network, own, key)
             return network, probes.by_ridge(_features(network, own.labelled(other, shots)))
 
-        network, found = jax.lax.scan(jax.checkpoint(step, prevent_cse=False), network, window.keys)
-        metrics = {name: x.mean(where=window.active) for name, x in found.items()}
-        return metrics["loss"], Advanced(network, metrics, jnp.bool(False))
+        return jax.lax.scan(jax.checkpoint(step, prevent_cse=False), network, keys)
+
+    def unroll(weights: PyTree, layers: list[Layer], window: Window) -> tuple[jax.Array, Advanced]:
+        after: list[Layer] = []
+        found = []
+        for own, hidden in trainees(window.task, window.episode):
+            before = layers[len(after) :][: len(hidden) + 1]
+            network, scores = trained(weights, before, own, window.keys)
+            after += network
+            found.append({name: x.mean(where=window.active) for name, x in scores.items()})
+        metrics = jax.tree.map(lambda *each: sum(each) / len(each), *found)
+        return metrics["loss"], Advanced(after, metrics, jnp.bool(False))
 
     def evaluate(
         widths: Sequence[int], count: int, meta: Meta, task: WithResident, key: jax.Array
     ) -> Metrics:
-        own, network = task_of(task, key), begin(task, key, widths)
+        network = new(own := task_of(task, key), widths, key)
         labelled = own.labelled(jax.random.fold_in(key, 2), shots)
 
         def stretch(network: list[Layer], keys: jax.Array) -> tuple[list[Layer], jax.Array]:
@@ -149,6 +168,7 @@ def unsupervised_rule(
             "sizes": (widths, batch, steps, eval_steps, shots, image_classes),
             "estimator": estimator,
             "mixture": mixture,
+            "others": others,
         },
         prediction=Prediction(kind="rule", record={"rule": sizes, "rule_use": use}),
     )

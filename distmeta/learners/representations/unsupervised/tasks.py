@@ -1,7 +1,7 @@
 """The distributions that the rule learns from, drawn on the device."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +12,7 @@ from distmeta.core.checks import Count, Rate, check_fields
 from distmeta.core.episode import scaled
 from distmeta.core.errors import InputError
 from distmeta.data.problem_data import Labelled
+from distmeta.data.synthetic.glyphs import inked
 from distmeta.gradients.solvers.ridge import unbatched
 
 
@@ -48,11 +49,63 @@ class GaussianMixture:
             latent = normal[labels] + self.spread * noise[..., : self.latent]
             return latent @ axes.T + self.noise * noise[..., self.latent :]
 
-        def unlabelled(key: jax.Array, count: int) -> jax.Array:
-            key, other = jax.random.split(key)
-            return examples(key, jax.random.randint(other, (count,), 0, self.classes))
+        return _of_classes(examples, self.classes)
 
-        return Task(unlabelled, lambda key, n: examples(key, jnp.indices((2, self.classes, n))[1]))
+
+@dataclasses.dataclass(frozen=True)
+class Alphabets:
+    """New characters for each task, in a hand of its own, and with their pixels permuted.
+
+    A character is a line through five points. An example moves each, and is turned and shifted.
+
+    Attributes:
+      shake: The most that a task's points can deviate, as a share of the image's side.
+      noise: And the most that can be added to its pixels.
+    """
+
+    classes: Count = 10
+    image_size: Count = 10
+    shake: Rate = 0.08
+    noise: Rate = 0.1
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+    def __call__(self, key: jax.Array) -> Task:
+        keys = jax.random.split(key, 3)
+        x, y = jax.random.uniform(keys[0], (2, self.classes, 5), float, -0.35, 0.35)
+        shake, noise, width = jax.random.uniform(keys[1], (3,), float, 0.5, 1)
+        order = jax.random.permutation(keys[2], self.image_size**2)
+
+        def examples(key: jax.Array, labels: jax.Array) -> jax.Array:
+            key, other = jax.random.split(key)
+            moves = self.shake * shake * jax.random.normal(key, (2, *labels.shape, 7))
+            moves = moves[0] + 1j * moves[1]
+            points = ((x + 1j * y)[labels] + moves[..., 2:]) * jnp.exp(2 * moves[..., :1])
+            images = inked(points + moves[..., 1:2] / 2, self.image_size, 0.1 * width)
+            pixels = jax.lax.collapse(images, -2)[..., order]
+            return pixels + self.noise * noise * jax.random.normal(other, pixels.shape)
+
+        return _of_classes(examples, self.classes)
+
+
+@dataclasses.dataclass(frozen=True)
+class Trainee:
+    """A network with these hidden layers, which the rule trains on such tasks."""
+
+    tasks: Callable[[jax.Array], Task]
+    widths: Sequence[Count]
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+
+def _of_classes(examples: Callable[[jax.Array, jax.Array], jax.Array], classes: int) -> Task:
+    def unlabelled(key: jax.Array, count: int) -> jax.Array:
+        key, other = jax.random.split(key)
+        return examples(key, jax.random.randint(other, (count,), 0, classes))
+
+    return Task(unlabelled, lambda key, shots: examples(key, jnp.indices((2, classes, shots))[1]))
 
 
 def images(key: jax.Array, data: Labelled, classes: int) -> Task:
