@@ -41,6 +41,7 @@ from distmeta.data.synthetic.sinusoid import sinusoid as sinusoid
 from distmeta.data.tables.table import table as table
 from distmeta.gradients.evolution import PES as PES
 from distmeta.gradients.evolution import FullES as FullES
+from distmeta.gradients.evolution import NoiseReuseES as NoiseReuseES
 from distmeta.gradients.evolution import TruncatedES as TruncatedES
 from distmeta.gradients.truncated import Backprop as Backprop
 from distmeta.gradients.unrolled import unroll as unroll

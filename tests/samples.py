@@ -19,6 +19,7 @@ PARTS = {"train": slice(0, 8), "val": slice(8, 13), "test": slice(13, 18)}
 BRIEFLY = {"WINDOW": 2, "EVAL_INNER_STEPS": 4, "TUNING_EPISODES": None}
 BRIEFLY |= {"learned_optimizer.variants": {}, "learned_optimizer.longer": None}
 TINY_RULE = {"WIDTHS": (), "BATCH": 4, "SHOTS": 2, "WINDOW": 1, "INNER_STEPS": 2, "PROBE_EVERY": 1}
+TINY_RULE |= {"unsupervised_rule.others": []}  # Each network is slow to compile.
 TINY_RULE |= {f"UnsupervisedRule.{name}": 2 for name in ("outputs", "hidden", "signal", "readout")}
 
 

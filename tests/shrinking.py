@@ -8,7 +8,6 @@ IMAGES = ("omniglot", "cifar", "mini", "mixture", "tfds", "folder")
 _MADE_UP = ("gp", "sinusoid", "quadratic", "multi", "rastrigin", "synthetic", "puddle")
 _OPTIMIZERS = ("mnist", "quadratic", "multi", "rastrigin")
 _OWN_DATA = {
-    "graph": overrides(EDGES=8),
     "gp": ["-p", "tnp.depth=1"],
     "table": overrides(TASK_COLUMN="device", TARGET_COLUMN="load"),
     "signal": overrides(FILTERS=2),
@@ -25,6 +24,8 @@ def shrinking(recipe, request, data=True, filters=True):
     if kind in _OPTIMIZERS and not recipe.endswith("lissa"):
         steps = {"Curriculum.lengths": (2, 4)} if "curriculum" in recipe else {"INNER_STEPS": 4}
         return options + overrides(**steps, **samples.BRIEFLY)
+    if "metatne" in recipe:
+        return options + overrides(EDGES=8)
     if kind not in IMAGES:
         return options + _OWN_DATA.get(kind, [])
     options += overrides(WAYS=2, TRAIN_WAYS=2, SHOTS=1, QUERIES=1, TRAIN_SHOTS=2, TRAIN_QUERIES=1)

@@ -67,6 +67,9 @@ CASES = {
         tasks={"train": 5, "structure": 11},
         optimizer=optax.sgd(1e-3, 0.9),
     ),
+    "graph_ridge": case(
+        distmeta.graph_ridge(), data=distmeta.graph(_FOLDER.name, 2, 3, spectrum=8)
+    ),
     "lissa": case(distmeta.subspace(norm="running"), data=MATRIX),
     "explicit weights with a network": case(
         distmeta.subspace("explicit", hidden=(4,)), data=distmeta.puddle_world(2, bins=3)
@@ -92,6 +95,9 @@ CASES = {
         MLP, LSTM, BACKPROP, distmeta.Curriculum((4, 6)), imitation=distmeta.Imitation(share=0.5)
     ),
     "mnist_pes": optimizer_case(MLP, distmeta.SmallFC(step_scale=0.1), distmeta.PES(2, 0.1)),
+    "mnist_celo": optimizer_case(
+        MLP, distmeta.Celo2(0.1), distmeta.NoiseReuseES(2, 0.1), (4, 7), loss_cap=1.5, schedule=True
+    ),
     "rastrigin_swarm": optimizer_case(
         distmeta.Rastrigin(2), distmeta.Swarm((3,), 0.01), distmeta.PES(2, 0.1), particles=3
     ),

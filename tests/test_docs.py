@@ -185,7 +185,7 @@ def test_the_example_of_a_tuner_runs(tmp_path, monkeypatch):
     assert result["metrics"]["subspace_distance"]["mean"] < 0.02
 
 
-def test_the_table_of_results_has_every_recipe_and_is_as_the_tool_writes_it():
+def test_the_table_of_results_is_as_the_tool_writes_it():
     page = (ROOT / "docs/results.md").read_text("utf-8")
     assert reproduce.updated(page, {}) == page
 

@@ -5,7 +5,6 @@ import sys
 
 import pytest
 
-from distmeta.config.recipes import shipped
 from tests import samples
 from tools import reproduce
 
@@ -20,8 +19,11 @@ def test_a_run_fills_its_own_row_and_leaves_the_rest_of_the_page(tmp_path):
 
     before, table, after = page.read_text("utf-8").split("\n\n")
     rows = {line.split("`")[1]: line for line in table.splitlines()[2:]}
-    fixed = [name for name in shipped() if name.startswith(reproduce.IN_TABLE)]
-    assert (before, list(rows), after) == ("Before.", fixed, "After.\n")
+    assert (before, list(rows), after) == (
+        "Before.",
+        ["omniglot_maml", "sinusoid_finetune"],
+        "After.\n",
+    )
     mse = samples.result_of(tmp_path / "sinusoid_finetune")["metrics"]["mse"]
     assert (
         f"| 5 points, step 10 | MSE {mse['mean']:.3f} ± {mse['ci95']:.3f} |"
@@ -29,4 +31,3 @@ def test_a_run_fills_its_own_row_and_leaves_the_rest_of_the_page(tmp_path):
     )
     assert rows["sinusoid_finetune"].endswith(" x CPU core | 2.19 | Finn et al. 2017 |")
     assert rows["omniglot_maml"].startswith(kept)
-    assert "not measured" in rows["omniglot_protonet"]

@@ -23,7 +23,6 @@ HEADER = (
 )
 # The table holds the few-shot recipes that come with their data.
 IN_TABLE = ("cifar_fs_", "mini_imagenet_", "mixture_protonet", "omniglot_", "sinusoid_", "tfds_")
-NOT_RUN = ["", "not measured", "", ""]
 
 FINN, SNELL = "Finn et al. 2017", "Snell et al. 2017"
 # A star marks a figure that was read in others' tables, and not in the paper itself.
@@ -98,15 +97,15 @@ def measured(workdir: Path) -> list[str]:
 
 
 def updated(page: str, new: dict[str, list[str]]) -> str:
-    """The page with a row for each shipped recipe: its new figures, or else its old ones."""
+    """The page with a row for each measured recipe: its new figures, or else its old ones."""
     before, _, rest = page.partition(HEADER)
     table = re.match(r"(\|.*\n)*", rest)[0]
     cells = ([cell.strip() for cell in line.split("|")] for line in table.splitlines())
     figures = {row[1].strip("`"): row[2:6] for row in cells} | new
     rows = (
-        [f"`{recipe}`", *figures.get(recipe, NOT_RUN), *PUBLISHED.get(recipe, ("", ""))]
+        [f"`{recipe}`", *figures[recipe], *PUBLISHED.get(recipe, ("", ""))]
         for recipe in shipped()
-        if recipe.startswith(IN_TABLE)
+        if recipe in figures
     )
     lines = "".join(f"| {' | '.join(row)} |\n" for row in rows)
     return before + HEADER + lines + rest.removeprefix(table)
@@ -130,7 +129,6 @@ def main() -> None:
     def write(new: dict[str, list[str]]) -> None:
         options.page.write_text(updated(options.page.read_text("utf-8"), new), "utf-8")
 
-    write({})
     for recipe in options.recipes:
         run(recipe, options.runs / recipe, options.data)
         write({recipe: measured(options.runs / recipe)})

@@ -32,7 +32,8 @@ class TruncatedES:
     def estimate(
         self, unroll: Unroll, params: PyTree, kept: PyTree, key: jax.Array
     ) -> tuple[PyTree, Advanced]:
-        noise, slope, advanced = _both_signs(unroll, params, _twice(kept), self.sigma, key)
+        noise = _noise(params, self.sigma, key)
+        slope, advanced = _both_signs(unroll, params, noise, _twice(kept), self.sigma)
         live = jax.tree.map(lambda x: x[0], advanced.live)
         return optax.tree.scale(slope, noise), advanced._replace(live=live)
 
@@ -68,21 +69,37 @@ class PES:
     def estimate(
         self, unroll: Unroll, params: PyTree, kept: Pair, key: jax.Array
     ) -> tuple[PyTree, Advanced]:
-        noise, slope, advanced = _both_signs(unroll, params, kept.live, self.sigma, key)
-        noise = optax.tree.add(kept.noise, noise)
-        return optax.tree.scale(slope, noise), advanced._replace(live=Pair(advanced.live, noise))
+        noise, total = self._perturbed(kept.noise, _noise(params, self.sigma, key))
+        slope, advanced = _both_signs(unroll, params, noise, kept.live, self.sigma)
+        return optax.tree.scale(slope, total), advanced._replace(live=Pair(advanced.live, total))
+
+    def _perturbed(self, so_far: PyTree, new: PyTree) -> tuple[PyTree, PyTree]:
+        """This window's noise, and all that its loss is credited to."""
+        return new, optax.tree.add(so_far, new)
+
+
+@dataclasses.dataclass(frozen=True)
+class NoiseReuseES(PES):
+    """Draws its noise once for an episode (Li et al. 2023), so long ones add far less variance."""
+
+    def _perturbed(self, so_far: PyTree, new: PyTree) -> tuple[PyTree, PyTree]:
+        noise = optax.tree.where(optax.tree.norm(so_far) > 0, so_far, new)
+        return noise, noise
+
+
+def _noise(params: PyTree, sigma: float, key: jax.Array) -> PyTree:
+    flat, unravel = ravel_pytree(params)
+    return unravel(sigma * jax.random.normal(key, flat.shape, flat.dtype))
 
 
 def _both_signs(
-    unroll: Unroll, params: PyTree, pair: PyTree, sigma: float, key: jax.Array
-) -> tuple[PyTree, jax.Array, Advanced]:
-    """The noise, the factor that turns noise into a gradient, and what became of the pair."""
-    flat, unravel = ravel_pytree(params)
-    noise = sigma * jax.random.normal(key, flat.shape, flat.dtype)
-    perturbed = jax.vmap(unravel)(jnp.stack([flat + noise, flat - noise]))
+    unroll: Unroll, params: PyTree, noise: PyTree, pair: PyTree, sigma: float
+) -> tuple[jax.Array, Advanced]:
+    """The factor that turns noise into a gradient, and what became of the pair."""
+    perturbed = jax.tree.map(lambda x, e: jnp.stack([x + e, x - e]), params, noise)
     losses, (pair, metrics, diverged) = jax.vmap(unroll)(perturbed, pair)
     advanced = Advanced(pair, jax.tree.map(jnp.mean, metrics), diverged.any())
-    return unravel(noise), (losses[0] - losses[1]) / (2 * sigma**2), advanced
+    return (losses[0] - losses[1]) / (2 * sigma**2), advanced
 
 
 def _twice(live: PyTree) -> PyTree:

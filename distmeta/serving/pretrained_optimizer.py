@@ -24,7 +24,7 @@ from distmeta.storage.files import resolve
 
 SHIPPED = resources.files(__package__) / "pretrained_optimizer.json"
 
-_AS_PUBLISHED = Celo2(adam_factor=20.0, scale_free=False)
+_AS_PUBLISHED = Celo2(adam_factor=20.0, scale_free=False, mirrored=False)
 _PUBLISHED_PARTS = 14  # Of the first layer's kernel, one for each kind of feature.
 
 

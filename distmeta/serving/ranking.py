@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import polars as pl
 from scipy.special import expit
@@ -100,9 +101,9 @@ class Ranking:
             nodes = model._lines(listed, "The queries").column(0).unique(maintain_order=True)
         if nodes.is_empty():
             raise InputError("There are no queries.")
-        support = (model.numbers(self.given.filter(given=x)["node"]) for x in (True, False))
+        yes, no = (model.numbers(self.given.filter(given=x)["node"]) for x in (True, False))
         with jax.default_matmul_precision("highest"):
-            found = model.classify(*support, model.numbers(nodes))
+            found = model.classify(yes, no, model.numbers(nodes))
         frame = pl.DataFrame({"node": nodes, "probability": expit(found)})
         frame = frame[np.argsort(-found, kind="stable")].with_row_index("rank", 1)
         frame = frame.join(
@@ -126,7 +127,7 @@ def _by_ridge(params: PyTree, features: NodeFeatures, *nodes: np.ndarray) -> np.
 
     positives, negatives, queries = nodes
     support = rows(np.concatenate([positives, negatives]))
-    has = np.arange(len(support.degree)) < len(positives)
+    has = jnp.arange(len(support.degree)) < len(positives)
     fit = jax.jit(lambda rows: ridge.fitted(params, ridge.weighted(params, rows), has))(support)
     run = jax.jit(lambda fit, rows: fit.log_odds(ridge.weighted(params, rows)))
     return _in_batches(lambda x: run(fit, rows(x)), queries, _BATCH_ROWS)

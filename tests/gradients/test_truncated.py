@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from distmeta import PES, Backprop, FullES, InputError, Meta, TruncatedES
+from distmeta import PES, Backprop, FullES, InputError, Meta, NoiseReuseES, TruncatedES
 from distmeta.gradients.truncated import Advanced, Lifecycle, truncated
 
 META = Meta(jnp.float32(0.3))
@@ -59,13 +59,26 @@ def test_the_known_answers():
 @pytest.mark.parametrize("length", [20, 18])
 @pytest.mark.parametrize(
     ("estimator", "windows", "cut"),
-    [(Backprop(5), 4, 5), (TruncatedES(5), 4, 5), (PES(5), 4, 20), (FullES(), 1, 20)],
-    ids=["backprop", "truncated ES", "PES", "full ES"],
+    [
+        (Backprop(5), 4, 5),
+        (TruncatedES(5), 4, 5),
+        (PES(5), 4, 20),
+        (NoiseReuseES(5), 4, 20),
+        (FullES(), 1, 20),
+    ],
+    ids=["backprop", "truncated ES", "PES", "reused noise", "full ES"],
 )
 def test_the_mean_estimate_over_each_of_two_episodes(estimator, windows, cut, length):
     gradients, *_ = take(truncated(linear(length), estimator), np.zeros(200_000, int), 2 * windows)
     by_episode = gradients.reshape(2, windows, -1).sum(1).mean(1, dtype=float)
     np.testing.assert_allclose(by_episode, exact(length, cut), rtol=0.01)
+
+
+def test_reused_noise_lasts_for_one_episode():
+    *_, carries = take(truncated(linear(15), NoiseReuseES(5)), [0], 5)
+    first, second, blank, *later = carries.kept.noise[:, 0]
+    assert (first, blank, later[0]) == (second, 0, later[1])
+    assert 0 != first != later[0] != 0
 
 
 def test_episodes_are_staggered_for_good():

@@ -59,6 +59,15 @@ def test_logits_are_those_of_each_query_alone_with_the_support_in_any_order(bloc
     np.testing.assert_allclose(found, expected, atol=2e-5)
 
 
+def test_a_transformer_that_starts_as_the_identity_gives_prototypes_of_normalised_rows():
+    transformer = SetTransformer(8, 2, 7, starts_as_identity=True)
+    weights = transformer.init(KEY, POSITIVES, QUERIES, False)["params"]
+    near, far, queries = (stats.zscore(x, 1) for x in (POSITIVES, NEGATIVES, QUERIES))
+    expected = ((queries - far.mean(0)) ** 2 - (queries - near.mean(0)) ** 2).sum(1) / np.sqrt(6)
+    found = odds(transformer, weights, POSITIVES, NEGATIVES, QUERIES)
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
 def test_the_shared_form_drops_out_as_the_literal_one_does():
     block, sets = Block(6, 8, 2, 7, dropout=0.3), each_with(POSITIVES, QUERIES)
     variables, rngs = shaken(block.init(KEY, sets, False)), {"dropout": KEY}
@@ -134,6 +143,18 @@ def test_each_kind_of_step_moves_only_its_own_weights(graph_path):
 
     assert (moved(0), moved(1)) == ([True, True, True, False], [False, True, False, True])
     assert [state[0].count for state in states[2].optimizers.values()] == [1, 1]
+
+
+def test_episodes_may_leave_the_embeddings_alone():
+    learner = distmeta.metatne(SetTransformer(4, 2, 3), 4, episodes_move_embeddings=False)
+    task = Nodes(np.arange(2), np.arange(2, 5), np.arange(5, 8), np.array([1, 0, 0]), 9)
+    marks = learner.objectives["train"].trains(
+        jax.eval_shape(lambda: learner.init(KEY, task)).params
+    )
+    assert {name: set(jax.tree.leaves(x)) for name, x in marks.items()} == {
+        "embedding": {False},
+        "transformer": {True},
+    }
 
 
 @pytest.mark.slow

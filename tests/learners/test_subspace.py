@@ -13,7 +13,7 @@ from distmeta.core.addresses import grid
 from distmeta.core.source import WithResident
 from distmeta.data.matrices.entries import States, Truth
 from distmeta.gradients.solvers.lissa import lissa
-from distmeta.learners.representations.subspace import measured
+from distmeta.learners.representations.subspace import features, measured
 from distmeta.runtime.plan import make_plan, one_task
 from distmeta.runtime.step import lower_steps
 from tests import samples, toys
@@ -160,6 +160,13 @@ def test_a_users_matrix_is_learned_and_its_features_export(command, matrix_path,
     )
     out = "--out", tmp_path / "out.csv"
     assert command("predict", tmp_path / "model", "--support", matrix_path, *out)[0] == 2
+
+
+def test_a_networks_first_features_are_orthonormal():
+    task = WithResident((), distmeta.puddle_world(3, 5).resident("train"))
+    weights = distmeta.subspace(hidden=(16, 16)).init(jax.random.key(0), task).params["features"]
+    phi = features(weights, task.resident.states)
+    np.testing.assert_allclose(phi.T @ phi / 25, np.eye(3), atol=1e-3)
 
 
 @pytest.mark.slow

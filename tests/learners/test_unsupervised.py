@@ -204,6 +204,32 @@ def test_images_are_permuted_alike_and_probes_use_other_ones():
     assert (y[rows] == [[0], [1]]).all()
 
 
+def test_each_task_has_an_alphabet_of_its_own_whose_characters_differ():
+    first, second = (distmeta.Alphabets(4, 8)(jax.random.key(seed)) for seed in range(2))
+    fitted, scored = np.array(first.labelled(KEY, 50))
+
+    def accuracy(centres):
+        distances = ((scored[:, :, None] - centres) ** 2).sum(-1)
+        return np.mean(distances.argmin(-1) == np.arange(4)[:, None])
+
+    assert accuracy(fitted.mean(1)) > 0.7 > 0.5 > accuracy(second.labelled(KEY, 50)[0].mean(1))
+
+
+@pytest.mark.slow
+def test_a_slot_trains_each_other_network_on_its_own_tasks():
+    other = distmeta.Trainee(distmeta.Alphabets(2, 3), (4,))
+    mixture, task = GaussianMixture(2, 2, 5), WithResident(0, ())
+    learner = distmeta.unsupervised_rule(
+        RULE, (), 5, Backprop(1), 10, mixture=mixture, others=[other]
+    )
+    meta, objective = distmeta.Meta(weights_of(RULE)), learner.objectives["train"]
+    carry = objective.init_carry(meta, task, KEY)
+    outcome = jax.jit(lambda: objective.contribute(meta, carry, task, KEY)[1])()
+    assert [layer.forward.shape[0] for layer in outcome.carry.kept] == [5, 9, 4]
+    for old, new in zip(carry.kept, outcome.carry.kept, strict=True):
+        assert (new.forward != old.forward).all()
+
+
 def test_a_mixture_lies_in_its_latent_dimensions_under_noise():
     task = GaussianMixture(3, 2, 10, spread=0.3, noise=0.4)(KEY)
     x = np.array(task.labelled(KEY, 4000))

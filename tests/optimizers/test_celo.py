@@ -55,8 +55,9 @@ def test_the_iteration_takes_singular_values_near_to_one():
     assert 0.68 < found.min() < found.max() < 1.21
 
 
-def test_untrained_it_is_muon_with_a_heavy_ball():
-    network, momentum = Celo2(rate=0.5), 0
+@pytest.mark.parametrize("mirrored", [True, False])
+def test_untrained_it_is_muon_with_a_heavy_ball(mirrored):
+    network, momentum = Celo2(rate=0.5, mirrored=mirrored), 0
     x, *gradients = normal(4, 7, 4)
     found = run(network, network.init(jax.random.key(3)), gradients, x)
     for gradient, step in zip(gradients, found, strict=True):
@@ -117,7 +118,7 @@ def test_a_file_that_is_not_those_weights_is_refused(published):
         pretrained_optimizer(0.01, weights=path.with_name("missing"))
 
 
-def test_a_step_follows_its_matrix_through_permuting_transposing_and_scaling_the_loss():
+def test_a_step_follows_its_matrix_through_permuting_transposing_negating_and_scaling_the_loss():
     network = Celo2()
     weights, arrays = random_weights(network), normal(4, 7, 4)
 
@@ -128,6 +129,7 @@ def test_a_step_follows_its_matrix_through_permuting_transposing_and_scaling_the
     step = last(arrays)
     np.testing.assert_allclose(last(arrays[:, rows, columns]), step[rows, columns], atol=1e-7)
     np.testing.assert_allclose(last(arrays.mT), step.T, atol=1e-7)
+    np.testing.assert_allclose(last(-arrays), -step, atol=1e-7)
     for scale in (1e-9, 100):
         np.testing.assert_allclose(last(arrays, scale), step, atol=1e-6)
 

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import polars as pl
 import pytest
@@ -13,6 +14,7 @@ import pytest
 import distmeta
 from distmeta import InputError, cli
 from distmeta.cli import output
+from distmeta.serving.answers import by_task
 from tests import samples, toys
 from tests.samples import overrides
 
@@ -252,3 +254,28 @@ def test_no_file_is_replaced_but_earlier_answers_that_nothing_reads(command, tab
     assert command("predict", *options, tmp_path / "answers.csv")[0] == 2
     (tmp_path / "notes.html").write_text("mine")
     assert command("report", tmp_path / "run", "--out", tmp_path / "notes.html")[0] == 2
+
+
+@pytest.mark.parametrize("method", ["r2d2", "maml", "own loss"])
+def test_tasks_of_any_size_are_answered_as_each_would_be_alone(method):
+    def own(outputs, y):  # Padding would change its mean.
+        return ((outputs - y) ** 2).mean()
+
+    network = distmeta.Network(
+        distmeta.MLP(1, (8,)), loss=own if method == "own loss" else None, task_offset=True
+    )
+    learner = (
+        distmeta.r2d2(network)
+        if method == "r2d2"
+        else distmeta.maml(network, distmeta.InnerLoop(0.1, 2))
+    )
+    rng, task_of = np.random.default_rng(0), np.arange(3).repeat([2, 16, 19])
+    x, y = (np.float32(rng.normal(size=(len(task_of), n))) for n in (3, 1))
+    meta = learner.init(jax.random.key(0), distmeta.Episode(x, y, x, y))
+    meta = jax.tree.map(lambda w: w + np.float32(0.1 * rng.normal(size=w.shape)), meta)
+    names = pl.Series(task_of).cast(pl.String)
+    found = by_task(learner, meta, x, y, None, names)(-x, names)
+    assert learner.prediction.ignores_padding == (method != "own loss")
+    for rows in (task_of == task for task in range(3)):
+        expected = learner.predict(learner.adapt(meta, x[rows], y[rows]), -x[rows])
+        np.testing.assert_allclose(found[rows], expected, atol=1e-4)

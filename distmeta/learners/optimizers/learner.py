@@ -128,7 +128,13 @@ def learned_optimizer(
             network, in_training(task, key), jax.random.fold_in(key, 1)
         ),
         functools.partial(
-            _unroll, network, in_training, meta_loss, loss_cap, schedule, second_order
+            _unroll,
+            network,
+            in_training,
+            meta_loss,
+            loss_cap,
+            eval_steps if schedule else None,
+            second_order,
         ),
         functools.partial(_length, steps),
         shortest,
@@ -176,14 +182,16 @@ def _unroll(
     problem_of: ProblemOf,
     meta_loss: MetaLoss,
     loss_cap: float | None,
-    schedule: bool,
+    usual_steps: int | None,
     second_order: bool,
     weights: PyTree,
     run: descent.Descent,
     window: Window,
 ) -> tuple[jax.Array, Advanced]:
     run, (params, losses, sizes) = descent.advance(
-        Scheduled(network, 1.0, window.end) if schedule else network,
+        Scheduled(network, jnp.sqrt(usual_steps / window.end), window.end)
+        if usual_steps
+        else network,
         weights,
         problem_of(window.task, window.episode),
         run,
@@ -206,7 +214,10 @@ def _reduced(meta_loss: MetaLoss, losses: jax.Array, window: Window) -> jax.Arra
     if meta_loss == "last":
         return losses[-1].mean()  # Past the episode's end, the parameters stand still.
     if meta_loss == "late":
-        return jnp.log(losses[-len(losses) // 4 :].mean() + 1e-8)
+        is_late = window.active & (window.steps >= 3 * window.end // 4)
+        share = is_late.sum() / (window.end - 3 * window.end // 4)
+        mean = jnp.where(is_late, losses.mean(1), 0).sum() / jnp.maximum(is_late.sum(), 1)
+        return share * jnp.log(mean + 1e-8)
     terms = jnp.log(losses + 1e-8) if meta_loss == "log" else losses
     return jnp.where(window.active, terms.mean(1), 0).mean()
 

@@ -23,7 +23,7 @@ def schedule(peak: ArrayLike, steps: ArrayLike) -> optax.Schedule:
 
     def rate(step: ArrayLike) -> jax.Array:
         decayed = jnp.clip((step - warm_up) / (steps - warm_up), 0, 1)
-        return peak * jnp.minimum((step + 1) / (warm_up + 1), (1 + jnp.cos(jnp.pi * decayed)) / 2)
+        return jnp.minimum((step + 1) / (warm_up + 1), (1 + jnp.cos(jnp.pi * decayed)) / 2) * peak
 
     return rate
 

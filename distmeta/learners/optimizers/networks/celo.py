@@ -26,7 +26,9 @@ from distmeta.learners.optimizers.networks.network import (
 )
 from distmeta.optimizers.matrices import EMBEDDINGS, orthogonalised, row_axes
 
-_FEATURES, _WIDTH = 30, 8
+_PAIRS = 4  # Of hidden units.
+# By feature, -1 if it changes sign with the gradient and the parameter.
+_SIGNS = np.repeat([-1, 1, -1, 1, -1, 1, -1], [6, 1, 3, 1, 4, 12, 3])
 _MOMENTUM = 3  # The feature that is the quickest momentum.
 _RATES, _SQUARE_RATE = 1 - np.array([0.9, 0.99, 0.999]), 1 - np.array([0.95])
 _ADAM = optax.scale_by_adam(0.9, 0.95)
@@ -51,28 +53,27 @@ class Celo2(OptimizerNetwork):
       embeddings: Patterns of the names of tables, whose rows are looked up and not multiplied.
       scale_free: Measures a gradient against its own recent size, so that the rule cannot tell a
         loss from a multiple of it. The published rule does not.
+      mirrored: Half of the units are tied to the others, so that the opposite gradients give the
+        opposite step, and nothing drifts. The published rule has no such tie.
     """
 
     rate: Positive = 1e-3
     adam_factor: Positive = 5.0
     embeddings: Sequence[str] = EMBEDDINGS
     scale_free: bool = True
+    mirrored: bool = True
 
     def init(self, key: jax.Array) -> PyTree:
-        """Two units carry the momentum's two signs through. The others count for nothing yet."""
+        """One unit and its mirror image carry the momentum through. The rest add nothing yet."""
         first, second = jax.random.split(key)
-        signs = jnp.array([1.0, -1.0])
-        layers = {
-            "dense_0": new_layer(first, _FEATURES, _WIDTH),
-            "dense_1": new_layer(second, _WIDTH, _WIDTH),
-            "head": {"kernel": jnp.zeros((_WIDTH, 1)).at[:2, 0].set(signs), "bias": jnp.zeros(1)},
+        half = {
+            "dense_0": new_layer(first, len(_SIGNS), _PAIRS),
+            "dense_1": new_layer(second, 2 * _PAIRS, _PAIRS),
+            "head": {"kernel": jnp.eye(_PAIRS, 1)},
         }
-        for name, columns in (
-            ("dense_0", jnp.eye(_FEATURES)[:, _MOMENTUM, None] * signs),
-            ("dense_1", jnp.eye(_WIDTH, 2)),
-        ):
-            layers[name]["kernel"] = layers[name]["kernel"].at[:, :2].set(columns)
-        return layers
+        for name, source in (("dense_0", _MOMENTUM), ("dense_1", 0)):
+            half[name]["kernel"] = half[name]["kernel"].at[:, 0].set(0).at[source, 0].set(1)
+        return half if self.mirrored else _with_mirror_images(half)
 
     def start(self, params: PyTree) -> PyTree:
         def blank(path: Path, x: jax.Array) -> PyTree:
@@ -86,6 +87,8 @@ class Celo2(OptimizerNetwork):
         return map_by_path(blank, params)
 
     def update(self, weights: PyTree, state: PyTree, seen: Seen) -> tuple[PyTree, PyTree]:
+        weights = _with_mirror_images(weights) if self.mirrored else weights
+
         def one(path: Path, gradient: jax.Array, x: jax.Array, state: PyTree) -> tuple:
             if not (cut := row_axes(path, x.shape, self.embeddings)):
                 direction, state = _ADAM.update(gradient, state)
@@ -112,6 +115,19 @@ class Celo2(OptimizerNetwork):
             h = jnp.tensordot(layer["kernel"].T, jax.nn.relu(h), 1) + layer["bias"][:, None, None]
         direction = moves * orthogonalised(moves * h[0])
         return direction * jax.lax.rsqrt(jnp.mean(direction**2) + 1e-9)
+
+
+def _with_mirror_images(half: PyTree) -> PyTree:
+    def layer(name: str, image: jax.Array) -> PyTree:
+        kernel, bias = half[name]["kernel"], half[name]["bias"]
+        return {"kernel": jnp.hstack([kernel, image]), "bias": jnp.tile(bias, 2)}
+
+    head = half["head"]["kernel"]
+    return {
+        "dense_0": layer("dense_0", _SIGNS[:, None] * half["dense_0"]["kernel"]),
+        "dense_1": layer("dense_1", jnp.roll(half["dense_1"]["kernel"], _PAIRS, 0)),
+        "head": {"kernel": jnp.vstack([head, -head]), "bias": jnp.zeros(1)},
+    }
 
 
 def _wide(x: jax.Array, cut: int) -> jax.Array:

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -91,7 +91,7 @@ def by_leaf(step: Callable[..., tuple], seen: Seen, state: PyTree) -> tuple[PyTr
     """Applies `step(path, gradient, parameter, state) -> (update, state)` to each array."""
     if seen.params is None:
         raise InputError("This optimizer needs the parameters: update(gradient, state, params).")
-    structure = jax.tree.structure(seen.gradient)
+    structure: Any = jax.tree.structure(seen.gradient)
     others = structure.flatten_up_to(seen.params), structure.flatten_up_to(state)
     pairs = [
         step(path, jnp.asarray(gradient, float), jnp.asarray(x, float), own)

@@ -1,7 +1,7 @@
 """How an episode on a graph is scored, and the plain classifiers that a learner must beat."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,7 @@ def scored(log_odds: jax.Array, answers: jax.Array, threshold: float = 0.0) -> M
     }
 
 
-def by_auc_and_f1(means: dict[str, float]) -> float:
+def by_auc_and_f1(means: Mapping[str, float]) -> float:
     return means["auc"] + means["f1"]
 
 
@@ -39,8 +39,8 @@ def plain_classifiers(table_of: Callable[[Meta], jax.Array] | None) -> dict[str,
         classify: Callable, meta: Meta, task: Nodes | WithResident, key: jax.Array
     ) -> Metrics:
         own = task.own if isinstance(task, WithResident) else task
-        rows = own.positives, own.negatives, own.queries
-        rows = (table_of(meta)[x].astype(float) for x in rows) if table_of else rows
+        nodes = [own.positives, own.negatives, own.queries]
+        rows = [table_of(meta)[x].astype(float) for x in nodes] if table_of else nodes
         return scored(classify(*rows), own.answers)
 
     named = {"always_positive": lambda *rows: jnp.ones(len(rows[-1]))}

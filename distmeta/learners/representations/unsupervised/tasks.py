@@ -65,7 +65,7 @@ class Alphabets:
 
     classes: Count = 10
     image_size: Count = 10
-    shake: Rate = 0.08
+    shake: Rate = 0.1
     noise: Rate = 0.1
 
     def __post_init__(self) -> None:
