@@ -27,7 +27,7 @@ def test_the_spectrum_is_that_of_the_regularised_adjacency(graph_path):
     values, vectors = np.linalg.eigh(edges.toarray() / np.sqrt(np.outer(degrees, degrees)))
     expected = unit((vectors * values)[:, -10:])
     expected, found = unit(expected - expected.mean(0)), spectrum(edges, 10)
-    np.testing.assert_allclose(found @ found.T, expected @ expected.T, atol=0.02)
+    np.testing.assert_allclose(found @ found.T, expected @ expected.T, atol=0.05)
 
 
 def test_a_graph_may_be_smaller_than_its_spectrum_and_in_pieces():

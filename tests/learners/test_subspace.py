@@ -96,9 +96,9 @@ def test_the_metrics_depend_on_the_span_alone(rank):
         if rank > 1
         else {"dot_product": np.cos(angles[0])}
     )
-    for features in (phi, phi @ RNG.normal(size=(rank, rank))):
-        found = jax.vmap(measured, (None, 1, None))(features, MATRIX, Truth(None, top, 5))
-        norm = {"feature_norm": np.linalg.norm(features) / 6}
+    for each in (phi, phi @ RNG.normal(size=(rank, rank))):
+        found = jax.vmap(measured, (None, 1, None))(each, MATRIX, Truth(None, top, 5))
+        norm = {"feature_norm": np.linalg.norm(each) / 6}
         assert {k: float(x.mean()) for k, x in found.items()} == pytest.approx(
             expected | norm, 1e-3
         )
