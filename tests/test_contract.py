@@ -133,10 +133,10 @@ def test_stopping_changes_no_bit_and_topology_only_rounding(case):
     steps = lower_steps(plan).compile()
 
     def run(start, *ends, seed=0):
-        # A subspace's only randomness is in its tasks.
+        # The only randomness of these is in their tasks.
         state, block = (
             plan.placed(start),
-            plan.block(seed * (case["learner"].prediction.kind == "subspace")),
+            plan.block(seed * (case["learner"].prediction.kind in ("subspace", "graph"))),
         )
         for end in ends:
             state, tallies = steps(state, block, np.uint32(seed), np.int32(end))

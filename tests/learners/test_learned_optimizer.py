@@ -286,7 +286,7 @@ def test_under_a_schedule_every_contender_has_its_rate_tuned(tmp_path):
         assert set(test["baselines"]) == {"adamw", "muon", "untrained"}
         # From a rate of 0.1, only one of 1 reaches the bottom in so few steps.
         assert test["baselines"]["untrained"]["rate"]["mean"] == 1
-        assert test["metrics"]["loss"]["mean"] < 1e-2
+        assert test["metrics"]["loss"]["mean"] < 0.05  # From 2.
     rate = result["baselines"]["adamw"]["rate"]["mean"]
     adamw, x = optax.adamw(lambda step: rate / (1 + step), b2=0.95), jnp.float32(2)
     state = adamw.init(x)

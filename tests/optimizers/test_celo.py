@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import json
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +15,6 @@ import distmeta
 from distmeta import Celo2, InputError, pretrained_optimizer
 from distmeta.learners.optimizers.scheduled import schedule
 from distmeta.optimizers.matrices import EMBEDDINGS, orthogonalised, row_axes
-from distmeta.serving.optimizer import transformation
-from distmeta.serving.pretrained_optimizer import SHIPPED
 from tests.optimizers.test_networks import random_weights, run
 
 PARTS = [1, 1, 1, 3, 1, 3, 1, 3, 1, 3, 3, 3, 3, 3]
@@ -194,15 +191,12 @@ def test_the_schedule_is_optaxs_after_its_warm_up():
     np.testing.assert_allclose(schedule(0.3, 100)(at), jax.vmap(expected)(at), atol=1e-7)
 
 
-def test_the_shipped_weights_are_of_the_recipe_and_beat_their_start():
-    assert "mnist_celo" in json.loads(SHIPPED.read_bytes())["command"]
-    data, start = jax.device_put(distmeta.glyphs().resident("train")), Celo2(rate=1.0)
-    weights = start.init(jax.random.key(0))
-    rate = schedule(0.01, 100)
-    untrained = optax.chain(transformation(start, weights), optax.scale_by_schedule(rate))
+@pytest.mark.slow
+def test_the_shipped_weights_beat_adamw_on_data_that_they_never_saw():
+    data = jax.device_put(distmeta.glyphs().resident("train"))
 
-    def last_loss(optimizer, key):
-        init, loss = distmeta.MLPs()(key, data)
+    def last_loss(make, peak, key):
+        (init, loss), optimizer = distmeta.MLPs()(key, data), make(schedule(peak, 100))
 
         def step(carry, key):
             value, gradient = jax.value_and_grad(loss)(carry[0], key)
@@ -212,9 +206,9 @@ def test_the_shipped_weights_are_of_the_recipe_and_beat_their_start():
         carry = init(key), optimizer.init(init(key))
         return jax.lax.scan(step, carry, jax.random.split(key, 100))[1][-20:].mean()
 
-    keys = jax.random.split(jax.random.key(0), 12)
-    ours, before = (
-        jax.lax.map(functools.partial(last_loss, o), keys)
-        for o in (pretrained_optimizer(rate), untrained)
-    )
-    assert np.log(ours / before).mean() < -0.01
+    def best(make):
+        run = jax.jit(jax.vmap(functools.partial(last_loss, make), (None, 0)))
+        keys = jax.random.split(jax.random.key(0), 6)
+        return min(float(run(peak, keys).mean()) for peak in (0.01, 0.02, 0.04, 0.08, 0.16))
+
+    assert best(pretrained_optimizer) < 0.9 * best(optax.adamw)
