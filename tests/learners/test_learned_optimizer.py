@@ -293,4 +293,4 @@ def test_under_a_schedule_every_contender_has_its_rate_tuned(tmp_path):
     for _ in range(2):
         update, state = adamw.update(x, state, x)
         x += update
-    assert result["baselines"]["adamw"]["loss"]["mean"] == pytest.approx(x**2 / 2, 1e-2)
+    assert result["baselines"]["adamw"]["loss"]["mean"] == pytest.approx(float(x) ** 2 / 2, 1e-2)
