@@ -122,7 +122,7 @@ def test_episodes_come_from_their_splits_labels_and_cover_every_node(graph_path)
     for split, labels in source.members.items():
         groups = [set(MEMBERS[MEMBERS[:, 1] == int(label), 0] - 1) for label in labels]
         seen = collections.defaultdict(set)
-        for positives, negatives, queries, answers, _ in zip(
+        for positives, negatives, queries, answers, *_ in zip(
             *draw(source, split, 3000), strict=True
         ):
             inside = {*positives, *queries[answers == 1]}

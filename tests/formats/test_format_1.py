@@ -87,7 +87,9 @@ def test_each_kind_of_run_scores_as_it_did_and_resumes(kind, files, command, tmp
     recorded, found = samples.result_of(run), json.loads(command("eval", run, "--json")[1])
     for name, point in recorded["metrics"].items():
         assert found["metrics"][name]["mean"] == pytest.approx(point["mean"], rel=1e-3, abs=1e-5)
-    status, _, err = command(*inputs.COMMANDS[kind], "--workdir", run, "-p", "STEPS=7")
+    # The rule's recipe has changed, so this takes the changelog's step.
+    again = ["train", run / "config.gin"] if kind == "rule" else inputs.COMMANDS[kind]
+    status, _, err = command(*again, "--workdir", run, "-p", "STEPS=7")
     assert (status, "Resuming from step 6" in err) == (0, True), err
     assert command("train", run / "config.gin", "--workdir", run)[0] == 0
     assert (samples.result_of(run)["last_step"], samples.result_of(run)["forecast"]) == (7, None)
