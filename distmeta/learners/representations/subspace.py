@@ -43,8 +43,10 @@ def subspace(
         params: dict[str, PyTree]
         if hidden is None:
             params = {"features": {"table": jax.random.normal(key, (size, rank))}}
+        elif estimator == "lissa":
+            params = {"features": _whitened(key, MLP(rank, hidden), states)}
         else:
-            params = {"features": _new_network(key, MLP(rank, hidden), states)}
+            params = {"features": MLP(rank, hidden).init(key, states.points[:1])["params"]}
         if estimator == "explicit":
             params["weights"] = jax.random.normal(other, (int(task.own.column_count), rank))
         running = estimator == "lissa" and norm == "running"
@@ -144,8 +146,8 @@ def measured(phi: jax.Array, column: jax.Array, truth: Truth) -> Metrics:
     }
 
 
-def _new_network(key: jax.Array, network: MLP, states: States) -> PyTree:
-    """One whose features start out uncorrelated and of one size.
+def _whitened(key: jax.Array, network: MLP, states: States) -> PyTree:
+    """First weights, whose features start out uncorrelated and of one size.
 
     LiSSA's series stops before it reaches a direction in which they hardly vary, so that one would
     never be learned. A usual start has such directions, as all its ReLUs bend at the origin.
