@@ -250,13 +250,14 @@ def test_the_test_split_is_checked_before_training(test, message, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-def test_the_late_loss_under_a_schedule():
+@pytest.mark.parametrize(("eval_steps", "peak"), [(8, 1), (2, 0.5)])
+def test_the_late_loss_under_a_schedule(eval_steps, peak):
     learner = learned_optimizer(
-        BOWL, Descent(), Backprop(8, True), 8, meta_loss="late", schedule=True
+        BOWL, Descent(), Backprop(8, True), 8, eval_steps, meta_loss="late", schedule=True
     )
 
     def late(rate):
-        x = 2 * np.cumprod(1 - rate * (1 + np.cos(np.pi * np.arange(8) / 8)) / 2)
+        x = 2 * np.cumprod(1 - peak * rate * (1 + np.cos(np.pi * np.arange(8) / 8)) / 2)
         return np.log(np.mean(x[-2:] ** 2 / 2))
 
     gradient, _, _ = next(windows(learner, 1))

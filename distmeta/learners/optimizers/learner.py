@@ -65,8 +65,8 @@ def learned_optimizer(
       tuning_problems: How many validation problems tune the baselines. None leaves those out.
       loss_cap: In training, no loss counts for more than so many times |its episode's first|.
         A window that diverges then counts too. With None it is dropped.
-      schedule: Test at a tuned rate with a warm-up and a cosine decay, beside AdamW, Muon and the
-        untrained network.
+      schedule: Give every episode a warm-up and a cosine decay. The test then has a tuned rate,
+        and AdamW, Muon and the untrained network as its baselines.
     """
     curriculum = steps if isinstance(steps, Curriculum) else None
     shortest, longest = _bounds(steps)
